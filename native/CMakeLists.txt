@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18)
+project(opscope LANGUAGES C)
+
+option(OPSCOPE_WERROR "Treat warnings as errors" OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+python_add_library(_native MODULE WITH_SOABI
+  module.c isa.c layout.c pool.c summary.c wide.c block_portable.c)
+
+# Only these files may use wider instructions; isa.c decides at run time whether to call them.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(_native PRIVATE block_avx2.c block_avx512.c)
+  target_compile_definitions(_native PRIVATE OPSCOPE_X86)
+  set_source_files_properties(block_avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(block_avx512.c PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512dq;-mavx512bw;-mavx512vl;-mfma")
+endif()
+
+set_target_properties(_native PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+target_compile_options(_native PRIVATE -O3 -Wall -Wextra -Wshadow -Wstrict-prototypes
+  $<$<BOOL:${OPSCOPE_WERROR}>:-Werror>)
+target_link_libraries(_native PRIVATE m ${CMAKE_DL_LIBS})
+
+install(TARGETS _native DESTINATION opscope/kernels)

@@ -1,0 +1,58 @@
+/* One block of a tensor: the unit of work of the statistics kernel.
+ *
+ * A tensor is read in logical (row-major) order, BLOCK values at a time. The constants here are
+ * part of the run format, since stored checksums and sketches depend on them; docs/format.md
+ * defines both, and kernels/torch_summary.py computes the same in torch ops. */
+#ifndef OPSCOPE_BLOCK_H
+#define OPSCOPE_BLOCK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { BLOCK = 512, SKETCH = 32, SIGN_WINDOWS = 64, SIGN_STEP = 8, MAX_WIDTH = 16 };
+
+/* The order matches DTYPE_CODES in kernels/strided.py. */
+typedef enum { F32, BF16, F16, F64, I64, I32, I16, I8, U8, DTYPE_COUNT } Dtype;
+
+/* Running totals, a vector of each: adding a vector's lanes up after every block would cost as
+ * much as reading the block. Narrower instruction sets use the first lanes only. */
+typedef struct {
+    _Alignas(64) int32_t neg_inf_count[MAX_WIDTH], pos_inf_count[MAX_WIDTH], nan_count[MAX_WIDTH];
+    /* The rest covers the finite values only. */
+    float min[MAX_WIDTH], max[MAX_WIDTH];
+    double sum[MAX_WIDTH], abs_sum[MAX_WIDTH], square_sum[MAX_WIDTH];
+    bool met_nan_or_pos_inf;
+} Lanes;
+
+/* What one block adds to the sketch: sign * signs[i] * value[i] goes to buckets[i % SKETCH]. */
+typedef struct {
+    const double *signs;
+    double sign;
+    double *buckets;
+} Projection;
+
+/* The loops of one instruction set. `values` holds BLOCK values of F32, BF16 or F16, and both
+ * return the same hash of them. */
+typedef struct {
+    const char *name;
+    uint64_t (*measure)(const void *values, Dtype, const Projection *, Lanes *);
+    uint64_t (*hash)(const void *values, Dtype);
+} BlockLoops;
+
+extern const BlockLoops portable_loops, avx2_loops, avx512_loops;
+
+/* Returns the nth set of loops that this CPU can run, fastest first, or NULL past the last. */
+const BlockLoops *usable_loops(size_t nth);
+
+extern uint32_t hash_keys[BLOCK];
+
+/* The output function of SplitMix64, with its increment: the source of all our fixed noise. */
+static inline uint64_t mix(uint64_t x) {
+    x += 0x9e3779b97f4a7c15;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    return x ^ (x >> 31);
+}
+
+#endif

@@ -1,0 +1,144 @@
+/* The vector loops over one block, written once for every instruction set.
+ *
+ * The including file defines WIDTH (floats in a register), LOOPS and LOOPS_NAME, includes
+ * vectors.h, and supplies the operations that compilers' vector types lack or compile badly:
+ *
+ *   load_bf16, load_f16   WIDTH values, as the bits of the equal floats
+ *   widen                 the low or the high half of a vector, as doubles
+ *   clear, poison         a vector with the masked lanes set to zero, or to NaN
+ *   lesser, greater       min and max that return their second operand if the first is NaN
+ *   multiply_halves       the product of the two 32-bit halves of each 64-bit lane
+ */
+#include <math.h>
+
+#include "block.h"
+
+enum {
+    MAGNITUDE = 0x7fffffff,
+    POS_INF = 0x7f800000,
+    NEG_INF = POS_INF - MAGNITUDE - 1,
+    HALF = WIDTH / 2,
+    /* A block is read by columns, which hides the order from the hardware's own prefetcher. */
+    PREFETCH_BYTES = 4096,
+};
+
+#define LOAD(Type, address) (*(const Type *)(address))
+#define STORE(Type, address) (*(Type *)(address))
+
+INLINE size_t item_size(Dtype dtype) { return dtype == F32 ? 4 : 2; }
+
+INLINE Ints load_bits(const void *values, Dtype dtype, size_t at) {
+    const char *bytes = (const char *)values + at * item_size(dtype);
+    return dtype == BF16 ? load_bf16(bytes) : dtype == F16 ? load_f16(bytes) : LOAD(Ints, bytes);
+}
+
+/* The NH hash of UMAC: neighbours are keyed and multiplied, and the products summed. */
+INLINE Longs hash_terms(Ints bits, size_t at) {
+    return multiply_halves((Longs)((Words)bits + LOAD(Words, hash_keys + at)));
+}
+
+INLINE uint64_t add_longs(Longs lanes) {
+    uint64_t total = 0;
+    for (int i = 0; i < HALF; i++) total += lanes[i];
+    return total;
+}
+
+INLINE bool all_finite(Doubles lanes) {
+    double total = 0;
+    for (int i = 0; i < HALF; i++) total += lanes[i];
+    return isfinite(total);
+}
+
+/* Reads one block. No branch depends on a value, so a mask full of -inf is read as fast as clean
+ * data. NaN and +inf are rare and cost a fifth more to look for, so only a `careful` pass does;
+ * the other notices them in its sums, changes nothing and returns false. */
+INLINE bool measure_as(const void *values, Dtype dtype, bool careful, const Projection *projection,
+                       Lanes *lanes, uint64_t *block_hash) {
+    Longs hash = {0};
+    Ints neg_inf = {0}, pos_inf = {0}, nan = {0};
+    Floats min = LOAD(Floats, lanes->min), max = LOAD(Floats, lanes->max);
+    Doubles sum[2] = {{0}}, abs_sum[2] = {{0}}, square_sum[2] = {{0}}, sketch[SKETCH / HALF];
+    const char *upcoming = (const char *)values + PREFETCH_BYTES;
+
+    /* Seen as rows of SKETCH values, the block is read a column of vectors at a time, so that
+     * only two of the sketch's accumulators need registers at once. */
+    for (size_t column = 0; column < SKETCH; column += WIDTH) {
+        Doubles projected[2] = {{0}};
+#pragma GCC unroll 2
+        for (size_t at = column; at < column + BLOCK; at += SKETCH) {
+            __builtin_prefetch(upcoming);
+            upcoming += WIDTH * item_size(dtype);
+
+            Ints bits = load_bits(values, dtype, at);
+            hash += hash_terms(bits, at);
+
+            /* A true comparison is -1. */
+            Ints skipped = bits == NEG_INF;
+            neg_inf -= skipped;
+            if (careful) {
+                pos_inf -= bits == POS_INF;
+                nan -= (bits & MAGNITUDE) > POS_INF;
+                skipped = (bits & MAGNITUDE) > POS_INF - 1;
+            }
+            min = lesser(poison(bits, skipped), min);
+            max = greater(poison(bits, skipped), max);
+
+            Floats finite = (Floats)clear(bits, skipped);
+            for (int half = 0; half < 2; half++) {
+                Doubles x = widen(finite, half);
+                sum[half] += x;
+                abs_sum[half] += (Doubles)((Longs)x & INT64_MAX);
+                square_sum[half] += x * x;
+                projected[half] += x * LOAD(Doubles, projection->signs + at + half * HALF);
+            }
+        }
+        sketch[column / HALF] = projected[0];
+        sketch[column / HALF + 1] = projected[1];
+    }
+    if (!careful && !all_finite(square_sum[0] + square_sum[1])) return false;
+
+    *block_hash = add_longs(hash);
+    STORE(Ints, lanes->neg_inf_count) += neg_inf;
+    STORE(Ints, lanes->pos_inf_count) += pos_inf;
+    STORE(Ints, lanes->nan_count) += nan;
+    STORE(Floats, lanes->min) = min;
+    STORE(Floats, lanes->max) = max;
+    STORE(Doubles, lanes->sum) += sum[0] + sum[1];
+    STORE(Doubles, lanes->abs_sum) += abs_sum[0] + abs_sum[1];
+    STORE(Doubles, lanes->square_sum) += square_sum[0] + square_sum[1];
+    for (int v = 0; v < SKETCH / HALF; v++)
+        STORE(Doubles, projection->buckets + v * HALF) += sketch[v] * projection->sign;
+    return true;
+}
+
+INLINE uint64_t measure_block(const void *values, Dtype dtype, const Projection *projection,
+                              Lanes *lanes) {
+    uint64_t hash;
+    if (lanes->met_nan_or_pos_inf || !measure_as(values, dtype, false, projection, lanes, &hash)) {
+        lanes->met_nan_or_pos_inf = true;
+        measure_as(values, dtype, true, projection, lanes, &hash);
+    }
+    return hash;
+}
+
+INLINE uint64_t hash_block(const void *values, Dtype dtype) {
+    Longs sum = {0};
+#pragma GCC unroll 4
+    for (size_t at = 0; at < BLOCK; at += WIDTH) sum += hash_terms(load_bits(values, dtype, at), at);
+    return add_longs(sum);
+}
+
+/* Each dtype is spelled out so that the compiler makes loops for it alone. */
+static uint64_t measure(const void *values, Dtype dtype, const Projection *projection, Lanes *lanes) {
+    if (dtype == F32) return measure_block(values, F32, projection, lanes);
+    if (dtype == BF16) return measure_block(values, BF16, projection, lanes);
+    return measure_block(values, F16, projection, lanes);
+}
+
+static uint64_t hash(const void *values, Dtype dtype) {
+    if (dtype == F32) return hash_block(values, F32);
+    if (dtype == BF16) return hash_block(values, BF16);
+    return hash_block(values, F16);
+}
+
+const BlockLoops LOOPS = {LOOPS_NAME, measure, hash};

@@ -1,0 +1,79 @@
+#include "layout.h"
+
+#include <string.h>
+
+static const size_t ITEM_SIZES[DTYPE_COUNT] = {
+    [F32] = 4, [BF16] = 2, [F16] = 2, [F64] = 8, [I64] = 8, [I32] = 4, [I16] = 2, [I8] = 1, [U8] = 1,
+};
+
+void layout_start(Layout *layout, const void *data, Dtype dtype) {
+    layout->data = data;
+    layout->dtype = dtype;
+    layout->item_size = layout->strides[0] = ITEM_SIZES[dtype];
+    layout->count = layout->sizes[0] = 1;
+    layout->dims = 1;
+}
+
+void layout_add_dim(Layout *layout, size_t size, size_t stride) {
+    if (size == 1) return;
+    size_t step = stride * layout->item_size;
+    int last = layout->dims - 1;
+    if (layout->sizes[last] == 1 || layout->strides[last] == size * step) {
+        layout->sizes[last] *= size;
+    } else {
+        last = layout->dims++;
+        layout->sizes[last] = size;
+    }
+    layout->strides[last] = step;
+    layout->count *= size;
+}
+
+bool layout_is_dense(const Layout *layout) {
+    return layout->dims == 1 && layout->strides[0] == layout->item_size;
+}
+
+static const char *address_of(const Layout *layout, size_t position) {
+    const char *at = layout->data;
+    for (int dim = layout->dims - 1; dim > 0; dim--) {
+        at += position % layout->sizes[dim] * layout->strides[dim];
+        position /= layout->sizes[dim];
+    }
+    return at + position * layout->strides[0];
+}
+
+static inline void copy_items(char *out, const char *in, size_t count, size_t stride, size_t size) {
+    for (size_t i = 0; i < count; i++) memcpy(out + i * size, in + i * stride, size);
+}
+
+/* The item size is spelled out so that each copy compiles to one move. */
+static void copy_run(char *out, const char *in, size_t count, size_t stride, size_t size) {
+    if (stride == size) memcpy(out, in, count * size);
+    else if (size == 1) copy_items(out, in, count, stride, 1);
+    else if (size == 2) copy_items(out, in, count, stride, 2);
+    else if (size == 4) copy_items(out, in, count, stride, 4);
+    else copy_items(out, in, count, stride, 8);
+}
+
+void layout_gather(const Layout *layout, size_t first, size_t count, void *out) {
+    size_t row_size = layout->sizes[layout->dims - 1], stride = layout->strides[layout->dims - 1];
+    char *next = out;
+    for (size_t at = first, end = first + count; at < end;) {
+        size_t run = row_size - (at == first ? at % row_size : 0);
+        if (run > end - at) run = end - at;
+        copy_run(next, address_of(layout, at), run, stride, layout->item_size);
+        next += run * layout->item_size;
+        at += run;
+    }
+}
+
+uint64_t layout_probe(const Layout *layout, size_t samples) {
+    uint64_t probe = mix(layout->count * DTYPE_COUNT + layout->dtype);
+    /* An odd step, so that the samples do not all fall in one column. */
+    size_t step = layout->count / samples | 1;
+    for (size_t at = step / 2; at < layout->count; at += step) {
+        uint64_t bits = 0;
+        copy_run((char *)&bits, address_of(layout, at), 1, 0, layout->item_size);
+        probe += mix(bits ^ at << 32);
+    }
+    return probe;
+}

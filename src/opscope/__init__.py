@@ -1,0 +1,1 @@
+"""See what every op of a PyTorch model computed and what it cost."""

@@ -1,0 +1,1 @@
+"""What joins the areas: the public functions, and attaching to unmodified programs."""

@@ -1,0 +1,1 @@
+"""Users' models, data sets and config files."""

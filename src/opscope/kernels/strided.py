@@ -1,0 +1,51 @@
+"""The native kernels on ordinary CPU tensors. Every pointer that reaches C is checked here."""
+
+import torch
+
+from opscope.kernels import _native
+from opscope.kernels.isa import chosen_isa
+from opscope.torch_private import read_only_address
+
+# Address, dtype code, shape and strides. It is valid only while its tensor lives unresized.
+Memory = tuple[int, int, tuple[int, ...], tuple[int, ...]]
+
+# The order of `Dtype` in native/block.h.
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float64: 3,
+    torch.int64: 4,
+    torch.int32: 5,
+    torch.int16: 6,
+    torch.int8: 7,
+    torch.uint8: 8,
+    torch.bool: 8,
+}
+_ITEM_SIZES = (4, 2, 2, 8, 8, 4, 2, 1, 1)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+ISA = chosen_isa()
+_NATIVE_CODES = {} if ISA == "torch" else DTYPE_CODES
+if _NATIVE_CODES:
+    _native.start(ISA)
+
+summarise = _native.summarise
+probe = _native.probe
+gather = _native.gather
+
+
+def memory_of(tensor: torch.Tensor) -> Memory | None:
+    """Describe the tensor to the native kernels, or return None if they cannot read it."""
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
+        return None
+    code = _NATIVE_CODES.get(tensor.dtype)
+    if code is None:
+        return None
+    try:
+        address = read_only_address(tensor)
+        memory = address, code, tensor.shape, tensor.stride()
+    except RuntimeError:  # Sparse, nested, mkldnn and vmapped tensors lack one of these.
+        return None
+    # FSDP and offloading free a tensor's storage and leave its shape.
+    return memory if address > tensor.storage_offset() * _ITEM_SIZES[code] else None

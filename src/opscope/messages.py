@@ -1,0 +1,28 @@
+"""One-line messages on stderr, where they cannot mix with a program's results."""
+
+import contextlib
+import sys
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a model or file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    # A closed or full stderr is no reason to stop the user's model.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"opscope: {printable(text)}\n")
+        sys.stderr.flush()
+
+
+def size_text(size_bytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size_bytes < 999.5:
+            return f"{size_bytes:.3g} {unit}"
+        size_bytes /= 1000
+    return f"{size_bytes:.3g} TB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""One identity for an op, one selector, and one tracker that knows which op is running."""

@@ -1,0 +1,1 @@
+"""Renderers: they display data and compute nothing."""

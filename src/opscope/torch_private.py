@@ -1,0 +1,204 @@
+"""Every private torch API that opscope uses. tests/test_torch_private.py names any that breaks."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+_eval_frame = _C._dynamo.eval_frame
+
+# Memory
+
+# `data_ptr` counts as a write. Where it is all that torch has, parameters are just read again.
+read_only_address: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
+)
+is_copy_on_write: Callable[[torch.Tensor], bool] = _C._is_cow_tensor
+
+
+def make_copy_on_write(tensor: torch.Tensor) -> None:
+    """Mark the storage until its next write. The clone dies at once, so nothing is ever copied."""
+    torch._lazy_clone(tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def without_functorch(tensor: torch.Tensor) -> torch.Tensor:
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def has_no_values(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def local_shard(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return this rank's part of a DTensor, or the result behind a collective's placeholder."""
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        waited: torch.Tensor = tensor.wait()  # type: ignore[attr-defined]
+        return waited
+    return getattr(tensor, "_local_tensor", None)
+
+
+# Modules
+
+_WRAPPED_ATTRIBUTES = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """Return the module inside a DDP, FSDP, compile or checkpoint wrapper."""
+    # By name, since importing all these classes takes seconds.
+    for cls in type(module).__mro__:
+        if cls.__name__ in _WRAPPED_ATTRIBUTES:
+            return children_of(module).get(_WRAPPED_ATTRIBUTES[cls.__name__])
+    return None
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or vars(module).get("_compiled_call_impl") is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        or hasattr(type(module).forward, "_torchdynamo_orig_callable")
+    )
+
+
+# The compiler
+
+# None or False outside a compiled region; inside one, it is what compiles each new frame.
+compiler_callback: Callable[[], object] = _eval_frame.get_eval_frame_callback
+
+
+def never_compile(function: Callable[..., Any], *, nor_callees: bool) -> None:
+    """Stop torch.compile from starting on a function, at no cost per call."""
+    action = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(
+        action.SKIP, action.SKIP if nor_callees else action.DEFAULT
+    )
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def run_while_compiling(function: Callable[[], None]) -> None:
+    """Have torch.compile call a function as it traces, and keep it out of the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_capturing_graph() -> bool:
+    """Say whether torch is tracing, exporting or capturing, and so computes no real values."""
+    return (
+        torch.compiler.is_compiling()
+        or _C._get_tracing_state() is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+# The dispatcher
+
+Operator = Any  # an OpOverload, or a higher-order operator
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+class ObservingMode(TorchDispatchMode):
+    """A dispatch mode that leaves compiled code compiled."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch's own guard costs microseconds an op; subclasses use `never_compile` instead.
+        return False
+
+
+# `with mode:` also saves and restores process-wide flags, which several threads would corrupt.
+push_mode: Callable[[ObservingMode], None] = _C._push_on_torch_dispatch_stack
+
+
+def pop_mode() -> Any:
+    return _C._pop_torch_dispatch_stack(None)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run our own torch ops where no dispatch mode, autocast, vmap or autograd sees them."""
+    modes = [pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        with (
+            _C.DisableTorchFunction(),
+            _C._DisableAutocast(),
+            _C._DisableFuncTorch(),
+            torch.no_grad(),
+        ):
+            yield
+    finally:
+        for mode in reversed(modes):
+            push_mode(mode)
+
+
+def schema_of(operator: Operator) -> Any | None:
+    """Return an operator's FunctionSchema; higher-order operators have none."""
+    return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def direct_call(operator: Operator) -> Callable[..., Any]:
+    call: Callable[..., Any] = operator._op if schema_of(operator) else operator
+    return call
+
+
+def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
+    """Return the C++ code that spells an operator in others, if that is all that it has."""
+    if not schema_of(operator) or not _C._dispatch_has_kernel(operator.name()):
+        return None
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    name = operator.name()
+    if not has_kernel(name, _COMPOSITE) or has_kernel(name, "CPU") or has_kernel(name, "CUDA"):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+# Autograd
+
+Node = Any
+# Where `Tensor.backward`, `autograd.backward` and `autograd.grad` all end up.
+BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+running_node: Callable[[], Node | None] = _C._current_autograd_node
+
+
+def node_number(node: Node) -> int:
+    number: int = node._sequence_nr()
+    return number

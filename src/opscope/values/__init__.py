@@ -1,0 +1,1 @@
+"""What ops computed: the dump and its statistics."""
