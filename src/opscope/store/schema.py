@@ -1,0 +1,78 @@
+"""The tables of a run. docs/format.md explains each column."""
+
+import pyarrow as pa
+
+FORMAT_NAME = "opscope-run"
+FORMAT_VERSION = 1
+
+_TEXT, _COUNT, _NUMBER = pa.string(), pa.int64(), pa.float64()
+
+IDENTITY = {
+    "path": _TEXT,
+    "kernel": _TEXT,
+    "phase": _TEXT,
+    "round": _COUNT,
+    "call": _COUNT,
+    "rank": _COUNT,
+}
+
+_COLUMNS = {
+    "tensors": {
+        **IDENTITY,
+        "role": _TEXT,
+        "index": _COUNT,
+        "name": _TEXT,
+        "dtype": _TEXT,
+        "shape": pa.list_(_COUNT),
+        "min": _NUMBER,
+        "max": _NUMBER,
+        "mean": _NUMBER,
+        "l1_norm": _NUMBER,
+        "l2_norm": _NUMBER,
+        "nan_count": _COUNT,
+        "inf_count": _COUNT,
+        "neg_inf_count": _COUNT,
+        "checksum": _COUNT,
+        "sketch": pa.list_(_NUMBER),
+        "argument": _TEXT,
+        "device": _TEXT,
+        "note": _TEXT,
+        "op": _COUNT,
+        "payload": _COUNT,
+        "view": pa.list_(_COUNT),
+    },
+    "ops": {
+        **IDENTITY,
+        "op": _COUNT,
+        "parent": _COUNT,
+        "type": _TEXT,
+        "id": _TEXT,
+        "execution": _COUNT,
+        "arguments": _TEXT,
+        "source": _TEXT,
+        "error": _TEXT,
+    },
+    "rounds": {
+        "root": _TEXT,
+        "round": _COUNT,
+        "rank": _COUNT,
+        "first_op": _COUNT,
+        "stage": _TEXT,
+        "device": _COUNT,
+        "thread": _TEXT,
+        "time": pa.timestamp("us", tz="UTC"),
+        "settings": _TEXT,
+    },
+    "timings": {
+        **IDENTITY,
+        "thread": _COUNT,
+        "start_ns": _COUNT,
+        "sync_ns": _COUNT,
+        "end_ns": _COUNT,
+        "overhead_ns": _COUNT,
+    },
+}
+
+SCHEMAS = {
+    name: pa.schema(columns, metadata={"numbers": "measured"}) for name, columns in _COLUMNS.items()
+}
