@@ -1,0 +1,125 @@
+"""Finds the tensors and the scalars in whatever an op takes or returns."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from opscope.ops.op import Args, Kwargs
+from opscope.ops.unit import Unit
+
+SCALAR_TYPES = frozenset(
+    {type(None), bool, int, float, complex, str, slice}
+    | {torch.dtype, torch.device, torch.layout, torch.memory_format}
+)
+_MAX_DEPTH = 8
+# An object of no known kind may lead to the whole program; look only this far into it.
+_OBJECT_DEPTH = 3
+_NEVER_OPENED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+
+Keyed = list[tuple[str, Any]]
+
+
+class Contents:
+    """Tensors in flattened order and scalars, each under a key such as `hidden_states.0`."""
+
+    __slots__ = ("caches", "scalars", "tensors")
+
+    def __init__(self, items: Iterable[tuple[str, Any]]) -> None:
+        self.tensors: Keyed = []
+        self.scalars: Keyed = []
+        self.caches: Keyed = []
+        self._add(items, "", _MAX_DEPTH)
+
+    def open_caches(self, layer: int | None) -> None:
+        """Add one layer of each KV cache, or all. They come last, so they shift no index."""
+        for key, cache in self.caches:
+            for name, part in _cache_parts(cache, layer):
+                state = ((k, v) for k, v in vars(part).items() if isinstance(v, Tensor))
+                self._add(state, f"{key}.{name}.", 1)
+
+    def _add(self, items: Iterable[tuple[Any, Any]], prefix: str, depth: int) -> None:
+        for name, value in items:
+            key = f"{prefix}{name}" if prefix else name
+            if isinstance(value, Tensor):
+                self.tensors.append((key, value))
+            elif type(value) in SCALAR_TYPES:
+                self.scalars.append((key, value))
+            elif depth:
+                self._open(key, value, depth - 1)
+
+    def _open(self, key: str, value: Any, depth: int) -> None:
+        if isinstance(value, tuple | list):
+            if SCALAR_TYPES.issuperset(map(type, value)):
+                self.scalars.append((key, value))
+                return
+            names = getattr(value, "_fields", None) or map(str, range(len(value)))
+            self._add(zip(names, value, strict=False), f"{key}." if key else "", depth)
+        elif _is_cache(value.__class__):
+            self.caches.append((key, value))
+        elif isinstance(value, Mapping):
+            self._add(((str(k), v) for k, v in value.items()), f"{key}." if key else "", depth)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+            self._add(fields, f"{key}." if key else "", depth)
+        elif not isinstance(value, _NEVER_OPENED) and hasattr(value, "__dict__"):
+            scalars = self.scalars[:]  # A config object's hundred settings are not arguments.
+            self._add(
+                list(vars(value).items()), f"{key}." if key else "", min(depth, _OBJECT_DEPTH)
+            )
+            self.scalars = scalars
+
+
+@functools.cache
+def _is_cache(cls: type) -> bool:
+    return any(c.__name__ == "Cache" and c.__module__.startswith("transformers") for c in cls.mro())
+
+
+def _cache_parts(cache: Any, layer: int | None) -> Iterable[tuple[str, Any]]:
+    for name, inner in vars(cache).items():
+        if _is_cache(inner.__class__):  # An encoder-decoder's two caches.
+            yield from ((f"{name}.{key}", part) for key, part in _cache_parts(inner, layer))
+    layers = vars(cache).get("layers", ())
+    for number in range(len(layers)) if layer is None else range(len(layers))[layer : layer + 1]:
+        yield f"layers.{number}", layers[number]
+
+
+def module_inputs(unit: Unit, args: Args, kwargs: Kwargs) -> Contents:
+    module = unit.module()
+    contents = Contents(itertools.chain(_named(type(module), args), kwargs.items()))
+    # Every block is handed the whole cache. It is listed for the root, and for the attention
+    # that owns a layer of it; listing it everywhere would grow with the square of the depth.
+    if contents.caches:
+        layer = getattr(module, "layer_idx", None)
+        if unit.parent is None or (isinstance(layer, int) and unit.level != "container"):
+            contents.open_caches(None if unit.parent is None else layer)
+    return contents
+
+
+def outputs(result: Any) -> Contents:
+    contents = Contents((("", result),))
+    contents.open_caches(None)
+    return contents
+
+
+def _named(cls: type, args: Args) -> Iterable[tuple[str, Any]]:
+    names = _positional_names(cls)
+    if len(args) > len(names):
+        names += tuple(map(str, range(len(names), len(args))))
+    return zip(names, args, strict=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _positional_names(cls: Any) -> tuple[str, ...]:
+    try:
+        parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
+    except (TypeError, ValueError, AttributeError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL)

@@ -1,0 +1,135 @@
+"""Sees each kernel (ATen op) as the dispatcher runs it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from opscope.ops.op import Args, Kwargs, Op
+from opscope.torch_private import (
+    ObservingMode,
+    Operator,
+    decomposition_of,
+    direct_call,
+    never_compile,
+    pop_mode,
+    push_mode,
+    schema_of,
+)
+
+# Questions about a tensor and marks for the profiler; they compute nothing.
+_IGNORED_NAMESPACES = ("prim", "profiler")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kernel:
+    """What the dispatcher knows of one overload of an operator."""
+
+    operator: Operator
+    name: str  # aten.add
+    overload: str  # aten.add.Tensor
+    run: Callable[..., Any]
+    decomposition: Callable[..., Any] | None
+    ignored: bool
+    argument_names: tuple[str, ...]
+    writes: tuple[str, ...]  # the arguments that it changes in place
+    is_view: bool
+    allocates_only: bool  # its output holds whatever was in memory
+    is_collective: bool  # its output is filled later, by another thread
+
+
+_kernels: dict[int, Kernel] = {}
+
+
+def _describe(operator: Operator) -> Kernel:
+    schema = schema_of(operator)
+    namespace = operator.namespace
+    short_name = schema.name.partition("::")[2] if schema else operator.name()
+    arguments = schema.arguments if schema else ()
+    aliases = [result.alias_info for result in schema.returns] if schema else []
+    kernel = _kernels[id(operator)] = Kernel(
+        operator=operator,
+        name=f"{namespace}.{short_name}",
+        overload=str(operator),
+        run=direct_call(operator),
+        decomposition=decomposition_of(operator),
+        ignored=namespace in _IGNORED_NAMESPACES,
+        argument_names=tuple(a.name for a in arguments) or tuple(map(str, range(64))),
+        writes=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        is_view=any(alias and not alias.is_write for alias in aliases),
+        allocates_only=namespace == "aten" and "empty" in short_name.split("_"),
+        is_collective="c10d" in namespace and not short_name.startswith("wait"),
+    )
+    return kernel
+
+
+class KernelMode(ObservingMode):
+    """Reports each kernel as part of the module op that `find_module` says is running."""
+
+    def __init__(self, find_module: Callable[[], Op | None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._find_module = find_module
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kernel = _kernels.get(id(func)) or _describe(func)
+        kwargs = kwargs or {}
+        if kernel.decomposition is not None and not types and not _any_nested(args):
+            return self._decompose(kernel.decomposition, args, kwargs)
+
+        module = None if kernel.ignored else self._find_module()
+        observer = module.round.observer if module is not None else None
+        if module is None or observer is None or not observer.kernels:
+            return kernel.run(*args, **kwargs)
+
+        op = _kernel_op(module, kernel)
+        try:
+            observer.enter(op, args, kwargs)
+        except Exception as fault:
+            op.round.fail(fault)
+        try:
+            result = kernel.run(*args, **kwargs)
+        except BaseException as error:
+            report_exit(op, None, error)
+            raise
+        report_exit(op, result, None)
+        return result
+
+    def _decompose(self, decomposition: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        # Autograd normally turns `linear` into `t` and `addmm` before a mode sees it, but
+        # inference_mode skips autograd. Doing it here gives kernels the same names under both.
+        push_mode(self)
+        try:
+            return decomposition(*args, **kwargs)
+        finally:
+            pop_mode()
+
+
+never_compile(KernelMode.__torch_dispatch__, nor_callees=True)
+
+
+def report_exit(op: Op, result: Any, error: BaseException | None) -> None:
+    observer = op.round.observer
+    if observer is not None:
+        try:
+            observer.exit(op, result, error)
+        except Exception as fault:
+            op.round.fail(fault)
+
+
+def _kernel_op(module: Op, kernel: Kernel) -> Op:
+    round, unit, phase = module.round, module.unit, module.phase
+    if unit.id is None:
+        position = round.loose_kernels
+        round.loose_kernels += 1
+    else:
+        position = module.kernels_run
+        module.kernels_run += 1
+    call = round.next_call(phase, (unit, kernel.name))
+    return Op(round, unit, phase, call, module.execution, module, kernel.name, kernel, position)
+
+
+def _any_nested(args: Args) -> bool:
+    return any(isinstance(arg, Tensor) and (arg.is_nested or arg.is_mkldnn) for arg in args)

@@ -1,0 +1,54 @@
+"""Shows one round to several observers, and keeps count of the time that they take."""
+
+from collections.abc import Sequence
+from time import monotonic_ns
+from typing import Any
+
+from torch import Tensor
+
+from opscope.ops.op import Args, Kwargs, Observer, Op
+from opscope.ops.unit import Unit
+
+
+class Fanout(Observer):
+    """Observers nest: the last to see an op enter is the first to see it exit."""
+
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+        self._of_kernels = [observer for observer in observers if observer.kernels]
+        self._of_backward = [observer for observer in observers if observer.backward]
+        self.kernels, self.backward = bool(self._of_kernels), bool(self._of_backward)
+
+    def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        for observer in self._audience(op):
+            start_ns = monotonic_ns()
+            observer.enter(op, args, kwargs)
+            op.round.overhead_ns += monotonic_ns() - start_ns
+
+    def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
+        for observer in reversed(self._audience(op)):
+            start_ns = monotonic_ns()
+            observer.exit(op, result, error)
+            op.round.overhead_ns += monotonic_ns() - start_ns
+
+    def parameters_to_follow(self, unit: Unit) -> Sequence[tuple[str, Tensor]] | None:
+        answers = [observer.parameters_to_follow(unit) for observer in self._of_backward]
+        wanted = [answer for answer in answers if answer is not None]
+        return list(dict(pair for answer in wanted for pair in answer).items()) if wanted else None
+
+    def gradient(self, op: Op, role: str, index: int, key: str, gradient: Tensor) -> None:
+        for observer in self._of_backward:
+            observer.gradient(op, role, index, key, gradient)
+
+    def commit(self) -> None:
+        for observer in self._observers:
+            observer.commit()
+
+    def abort(self, error: Exception) -> None:
+        for observer in self._observers:
+            observer.abort(error)
+
+    def _audience(self, op: Op) -> Sequence[Observer]:
+        if op.kernel is None:
+            return self._observers
+        return [o for o in self._of_kernels if o.backward or op.phase != "backward"]
