@@ -1,0 +1,38 @@
+"""A model together with its input."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from opscope.errors import InputError
+from opscope.inputs.hub.failures import gist
+
+Batch = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: torch.nn.Module
+    batches: Sequence[Batch]
+    description: str
+    _call: Callable[..., Any]
+
+    def run(self, batch: Batch) -> Any:
+        """Run one forward, or one greedy generation, in the caller's grad mode."""
+        try:
+            return self._call(**batch)
+        except InputError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(
+                f"{name} {list(value.shape)}"
+                for name, value in batch.items()
+                if isinstance(value, torch.Tensor)
+            )
+            raise InputError(
+                f"{type(self.model).__name__} failed on {self.description} ({shapes}): "
+                f"{gist(error)}; check --dtype and --generate, or give the tensors that it "
+                "expects with --data FILE.safetensors"
+            ) from error

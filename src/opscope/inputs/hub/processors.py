@@ -1,0 +1,67 @@
+"""A checkpoint's tokenizer and processors, each loaded when first needed, or None if absent."""
+
+from functools import cached_property
+from typing import Any
+
+import transformers
+from transformers.utils.hub import cached_file
+
+from opscope.inputs.hub.failures import explained
+from opscope.inputs.hub.options import Options
+from opscope.messages import say
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "spiece.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+)
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+
+
+class Processors:
+    def __init__(self, options: Options) -> None:
+        self.name = options.name
+        self._trust_remote_code = options.trust_remote_code
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with explained(self.name, "tokenizer"):
+            tokenizer = self._load(transformers.AutoTokenizer, _TOKENIZER_FILES)
+        # Without its vocabulary a tokenizer still loads, knowing the special tokens and a space.
+        if tokenizer is None or len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+            return None
+        return tokenizer
+
+    @cached_property
+    def image(self) -> Any:
+        with explained(self.name, "image processor"):
+            return self._load(transformers.AutoImageProcessor, _PROCESSOR_FILES)
+
+    @cached_property
+    def audio(self) -> Any:
+        with explained(self.name, "feature extractor"):
+            return self._load(transformers.AutoFeatureExtractor, _PROCESSOR_FILES)
+
+    @cached_property
+    def joint(self) -> Any:
+        """The processor that encodes text together with a picture or a sound."""
+        with explained(self.name, "processor"):
+            try:
+                found = self._load(transformers.AutoProcessor, _PROCESSOR_FILES)
+            except ImportError:
+                # Often for the sake of video alone, which the other inputs can do without.
+                say(f"the processor of {self.name} needs a missing package, and is not used")
+                return None
+        return found if isinstance(found, transformers.ProcessorMixin) else None
+
+    def _load(self, auto: Any, files: tuple[str, ...]) -> Any:
+        if not any(
+            cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+            for file in files
+        ):
+            return None
+        return auto.from_pretrained(self.name, trust_remote_code=self._trust_remote_code)
