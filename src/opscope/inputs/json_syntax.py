@@ -17,7 +17,7 @@ _CAUSES = {
     r"(True|False|None|TRUE|FALSE|NULL)\b": "JSON spells these true, false and null",
     r"[\uff0c\uff1a]": "this is full-width punctuation; type , and : in ASCII",
     r"[^\S \t\n]": "this is a no-break or other special space; type an ordinary one",
-    r"[\t\n]": "a text runs into a tab or the end of the line; close its quote, or write \\t or \\n",
+    r"[\t\n]": "text runs into a tab or a line end; close its quote, or write \\t or \\n",
     r"\\|u[0-9a-fA-F]{0,3}[^0-9a-fA-F]": "a backslash begins an escape; write it twice, as \\\\",
     r"_[0-9]": 'a number cannot hold "_"; put it in double quotes',
 }

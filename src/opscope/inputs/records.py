@@ -18,7 +18,8 @@ from opscope.messages import size_text
 
 
 def json_table(file: Path, text: str) -> Table:
-    records, lines = [], []
+    records: list[dict[str, object]] = []
+    lines = []
     # A column gathers the spellings of its name, unless a record uses two of them at once.
     spellings: dict[str, list[str]] = {}
     columns_by_fold: dict[str, str] = {}
