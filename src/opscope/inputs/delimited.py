@@ -6,7 +6,7 @@ from pathlib import Path
 from opscope.errors import InputError
 from opscope.inputs.columns import Table
 from opscope.inputs.header import find_layout
-from opscope.inputs.limits import MAX_ROWS, TOO_LONG
+from opscope.inputs.limits import MAX_COLUMNS, MAX_ROWS, TOO_LONG
 from opscope.inputs.rows import Row, split_rows
 from opscope.inputs.words import fold, shown, tidy
 from opscope.messages import counted
@@ -19,6 +19,11 @@ def delimited_table(file: Path, text: str, expected: Sequence[str]) -> Table:
     body = text.split("\n", layout.first_line - 1)[-1]
     rows = split_rows(file, body, layout.first_line, layout.separator)
     first = rows[0].cells
+    if len(first) > MAX_COLUMNS:
+        raise InputError(
+            f"{file}:{layout.first_line}: {len(first):,} columns are over the limit of "
+            f"{MAX_COLUMNS:,}; keep those that you need"
+        )
     names = [tidy(cell) if layout.has_header else "" for cell in first]
     if layout.has_header:
         # Files that were joined with `cat` repeat their header. A lone word may well be data.

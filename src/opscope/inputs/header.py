@@ -10,10 +10,10 @@ from pathlib import Path
 from opscope.errors import InputError
 from opscope.inputs.limits import MAX_TITLE_ROWS
 from opscope.inputs.numbers import readings
-from opscope.inputs.rows import NO_SEPARATOR, Row, rows_by_line
+from opscope.inputs.rows import NO_SEPARATOR, Row, sample_rows
 from opscope.inputs.words import fold, shown
 
-_SAMPLED_LINES = 100
+_SAMPLED_LINES = 1000
 # Among equally good ones the first wins. Commas are last, as they also occur in text and numbers.
 _SEPARATORS = ("\t", ";", "|", ",")
 
@@ -30,12 +30,13 @@ def find_layout(file: Path, text: str, expected: Sequence[str]) -> Layout:
     declared = re.match(r'\s*"?sep=([^\n"])"?[,;\t ]*\n', text, flags=re.IGNORECASE)
     separators = (declared[1],) if declared else _SEPARATORS
     lines = _first_lines(text)[bool(declared) :]
-    samples = {each: rows_by_line(lines, each) for each in (*separators, NO_SEPARATOR)}
+    samples = {each: sample_rows(lines, each) for each in (*separators, NO_SEPARATOR)}
     if not all(samples.values()):
         raise InputError(f"{file}: the table has no rows of data; add some")
+    spaced = {each: _spaced_lines(lines, each) for each in samples}
     return (
-        _by_names(file, samples, {fold(name) for name in expected})
-        or _by_shape(file, samples, expected)
+        _by_names(file, samples, spaced, {fold(name) for name in expected})
+        or _by_shape(file, samples, spaced, expected)
         or _one_column(file, samples[NO_SEPARATOR], expected)
     )
 
@@ -49,18 +50,32 @@ def _first_lines(text: str) -> list[tuple[int, str]]:
     return lines
 
 
-def _by_names(file: Path, samples: dict[str, list[Row]], names: set[str]) -> Layout | None:
+def _spaced_lines(lines: list[tuple[int, str]], separator: str) -> set[int]:
+    """Return the lines in which the separator could be punctuation: "well, yes" or "1,000"."""
+    if separator not in ",;":
+        return set()
+    bare = re.compile(rf"(?<![0-9]){separator}(?! )|{separator}(?![ 0-9])")
+    return {line for line, text in lines if not bare.search(text)}
+
+
+def _by_names(
+    file: Path, samples: dict[str, list[Row]], spaced: dict[str, set[int]], names: set[str]
+) -> Layout | None:
+    """Take the row with the most expected names for the header."""
     candidates = []
     for separator, rows in samples.items():
         for index, row in enumerate(rows[: MAX_TITLE_ROWS + 1]):
             matches = len(names & {fold(cell) for cell in row.cells})
             if not matches or (len(row.cells) == 1 and separator != NO_SEPARATOR):
                 continue
-            # A title can hold an expected name too, but the rows below do not share its shape.
+            if index and matches == 1 and any(map(readings, row.cells)):
+                continue
+            # A title or a sentence can hold an expected name too. In falling order of trust:
+            # a row shaped like those below, a lone name, and what may be prose with a comma.
             fits = len(row.cells) > 1 and _agreement(rows[index:]) >= 0.5
-            is_names = not any(map(readings, row.cells))
-            if is_names or index == 0 or matches > 1:
-                candidates.append(((matches, fits, -row.line), separator, index))
+            is_prose = row.line in spaced[separator] and not _has_number_column(rows[index + 1 :])
+            trust = (fits and not is_prose, separator == NO_SEPARATOR, fits)
+            candidates.append(((matches, trust, -row.line), separator, index))
     if not candidates:
         return None
     (matches, _, _), separator, index = max(candidates, key=lambda candidate: candidate[0])
@@ -76,22 +91,40 @@ def _by_names(file: Path, samples: dict[str, list[Row]], names: set[str]) -> Lay
     return Layout(separator, header.line, has_header=True)
 
 
-def _by_shape(file: Path, samples: dict[str, list[Row]], expected: Sequence[str]) -> Layout | None:
+def _by_shape(
+    file: Path, samples: dict[str, list[Row]], spaced: dict[str, set[int]], expected: Sequence[str]
+) -> Layout | None:
     """Take the separator that gives most rows the same number of cells."""
     candidates = []
     for separator, rows in samples.items():
         body = _below_title(rows)
-        if len(body[0].cells) > 1 and (agreement := _agreement(body)) >= 0.5:
-            is_prose = separator in ",;" and _is_prose(samples[NO_SEPARATOR], body, separator)
-            has_header = not expected or _is_header(body)
-            # Without a header to confirm it, a separator has to be in every row.
-            if is_prose or not (has_header or body[0] is rows[0]):
-                if agreement < 1 or body[0] is not rows[0] or not has_header:
-                    continue
-                if expected:
-                    raise _unsure(file, body[0], separator, expected)
-            candidates.append((agreement, Layout(separator, body[0].line, has_header)))
-    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+        first, agreement = body[0], _agreement(body)
+        has_header = not expected or _is_header(body)
+        is_prose = all(row.line in spaced[separator] for row in body)
+        is_prose = is_prose and not _has_number_column(body[1:] or body)
+        on_top = first is rows[0]
+        if is_prose:
+            is_possible = on_top and has_header and agreement == 1
+        else:
+            is_possible = agreement >= 0.5 and (on_top or has_header)
+        if len(first.cells) > 1 and is_possible:
+            layout = Layout(separator, first.line, has_header)
+            candidates.append(((not is_prose, agreement), layout, first))
+    if not candidates:
+        return _by_first_row(samples, spaced)
+    (is_sure, _), layout, first = max(candidates, key=lambda candidate: candidate[0])
+    if expected and not is_sure:
+        raise _unsure(file, first, layout.separator, expected)
+    return layout
+
+
+def _by_first_row(samples: dict[str, list[Row]], spaced: dict[str, set[int]]) -> Layout | None:
+    """Take `review,stars` for a header though the rows disagree, so that they get the blame."""
+    for separator, (first, *_) in samples.items():
+        is_names = len(first.cells) > 1 and all(map(_is_word, first.cells))
+        if is_names and first.line not in spaced[separator]:
+            return Layout(separator, first.line, has_header=True)
+    return None
 
 
 def _one_column(file: Path, rows: list[Row], expected: Sequence[str]) -> Layout:
@@ -127,13 +160,6 @@ def _agreement(rows: list[Row]) -> float:
     first, *others = rows
     same = sum(len(row.cells) == len(first.cells) for row in others)
     return same / len(others) if others else 1
-
-
-def _is_prose(lines: list[Row], body: list[Row], separator: str) -> bool:
-    """Say whether the separator is punctuation: a space follows it, and never just a number."""
-    bare = re.compile(rf"(?<![0-9]){separator}(?! )|{separator}(?![ 0-9])")
-    in_body = (row.cells[0] for row in lines if row.line >= body[0].line)
-    return not any(map(bare.search, in_body)) and not _has_number_column(body[1:] or body)
 
 
 def _has_number_column(rows: list[Row]) -> bool:

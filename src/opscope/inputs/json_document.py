@@ -4,7 +4,9 @@ import json
 import re
 from pathlib import Path
 
+from opscope.errors import InputError
 from opscope.inputs.json_syntax import decode_at, skip_space, syntax_error
+from opscope.inputs.limits import MAX_VALUES
 from opscope.inputs.positions import Keys, Position, given_twice
 
 _TOKEN = re.compile(r'("(?:[^"\\]++|\\.)*+")(\s*:)?|[{}\[\]]|[^\s,{}\[\]]+')
@@ -39,4 +41,6 @@ def _positions(file: Path, text: str) -> dict[Keys, Position]:
             positions[tuple(keys)] = Position(key_position.line, token[0])
             if token[0] in ("{", "["):
                 keys.append("" if token[0] == "{" else -1)
+        if len(positions) > MAX_VALUES:
+            raise InputError(f"{file}: over the limit of {MAX_VALUES:,} values; use fewer")
     return positions

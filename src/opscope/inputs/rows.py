@@ -1,5 +1,6 @@
 """Splitting delimited text into rows, with or without CSV's quoting."""
 
+import contextlib
 import csv
 import io
 import re
@@ -22,15 +23,25 @@ class Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def rows_by_line(lines: list[tuple[int, str]], separator: str) -> list[Row]:
-    """Split each line alone, so that a stray quote cannot hide those after it. For guessing."""
-    limit = csv.field_size_limit()
-    readers = (
-        (number, csv.reader([line[:limit]], delimiter=separator, skipinitialspace=True))
-        for number, line in lines
-    )
-    rows = (Row(number, [cell.strip() for cell in next(reader)]) for number, reader in readers)
+def sample_rows(lines: list[tuple[int, str]], separator: str) -> list[Row]:
+    """Split the numbered first lines of a file under a separator that is only a guess."""
+    rows: list[Row] = []
+    texts = [text[: csv.field_size_limit()] for _, text in lines]
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
+    start = 0
+    with contextlib.suppress(csv.Error):
+        for cells in reader:
+            rows.append(_row(lines[start][0], cells))
+            start = reader.line_num
+    if len(rows) == start:
+        # No cell spans lines. Split each alone, so that a stray quote hides none after it.
+        readers = (csv.reader([t], delimiter=separator, skipinitialspace=True) for t in texts)
+        rows = [_row(line, next(each)) for (line, _), each in zip(lines, readers, strict=True)]
     return [row for row in rows if row.filled]
+
+
+def _row(line: int, cells: list[str]) -> Row:
+    return Row(line, [cell.strip() for cell in cells])
 
 
 def split_rows(file: Path, text: str, first_line: int, separator: str) -> list[Row]:
@@ -38,21 +49,22 @@ def split_rows(file: Path, text: str, first_line: int, separator: str) -> list[R
     plain = [
         row
         for line, content in enumerate(text.split("\n"), first_line)
-        if (row := Row(line, [cell.strip() for cell in content.split(separator)])).filled
+        if (row := _row(line, content.split(separator))).filled
     ]
     if '"' not in text:
         return plain
     plain_fits = all(len(row.cells) == len(plain[0].cells) for row in plain)
+    may_be_plain = plain_fits and not all(re.fullmatch('(".*")?', cell) for cell in plain[0].cells)
     try:
         quoted = list(_quoted_rows(file, _close_up(text, separator), first_line, separator))
     except InputError:
         # NLP data sets quote nothing, and their sentences open quotes that they never close.
-        if plain_fits and not all(re.fullmatch('".*"', cell) for cell in plain[0].cells if cell):
+        if may_be_plain:
             return plain
         raise
     # Two such quotes can also pair up by chance, and swallow the rows between them.
     is_tsv = separator == "\t" or file.suffix.lower() == ".tsv"
-    return plain if is_tsv and plain_fits and len(quoted) < len(plain) else quoted
+    return plain if is_tsv and may_be_plain and len(quoted) < len(plain) else quoted
 
 
 def _close_up(text: str, separator: str) -> str:
@@ -69,7 +81,7 @@ def _quoted_rows(file: Path, text: str, first_line: int, separator: str) -> Iter
     line = first_line
     try:
         for cells in reader:
-            if (row := Row(line, [cell.strip() for cell in cells])).filled:
+            if (row := _row(line, cells)).filled:
                 yield row
             line = first_line + reader.line_num
     except csv.Error as error:

@@ -11,8 +11,8 @@ _SPACING = re.compile(r"[\s_\-\u00ad\u200b-\u200f\u2060\ufeff]+")
 
 
 def tidy(text: str) -> str:
-    """Drop the spaces around it, and join accents to their letters, which macOS keeps apart."""
-    return unicodedata.normalize("NFC", text).strip()
+    """Undo what cannot be seen: outer and no-break spaces, and accents stored apart."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def fold(name: str) -> str:

@@ -7,9 +7,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner
 
 from opscope.errors import InputError
-from opscope.inputs.limits import MAX_JSON_BYTES, MAX_NESTING, MAX_YAML_VALUES, TOO_DEEP
+from opscope.inputs.limits import MAX_JSON_BYTES, MAX_NESTING, MAX_VALUES, TOO_DEEP
 from opscope.inputs.positions import Keys, Position, given_twice
 from opscope.inputs.words import shown, tidy
 from opscope.messages import size_text
@@ -28,6 +29,15 @@ _FIXES = {
 }
 
 
+class _ShallowScanner(Scanner):
+    """Stops at once in a long run of brackets, where looking ahead takes quadratic time."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level > MAX_NESTING + 1:
+            raise RecursionError
+        super().fetch_more_tokens()
+
+
 def parse_yaml(file: Path, text: str) -> tuple[object, dict[Keys, Position]]:
     # YAML would take the no-break spaces of a web page for part of a key or value.
     text = re.sub(
@@ -37,6 +47,7 @@ def parse_yaml(file: Path, text: str) -> tuple[object, dict[Keys, Position]]:
         flags=re.MULTILINE,
     )
     yaml = YAML(typ="safe", pure=True)
+    yaml.Scanner = _ShallowScanner
     root = _compose(file, text, yaml)
     if root is None:
         raise InputError(f"{file}: the file holds only comments; write the settings in it")
@@ -143,10 +154,10 @@ class _Builder:
             self._characters += len(node.value)
         elif depth >= MAX_NESTING:
             raise self._error(node, TOO_DEEP)
-        if self._values > MAX_YAML_VALUES or self._characters > MAX_JSON_BYTES:
+        if self._values > MAX_VALUES or self._characters > MAX_JSON_BYTES:
             raise InputError(
                 f"{self._file}: with its aliases expanded, it is over the limit of "
-                f"{MAX_YAML_VALUES:,} keys and values or {size_text(MAX_JSON_BYTES)}; use fewer"
+                f"{MAX_VALUES:,} keys and values or {size_text(MAX_JSON_BYTES)}; use fewer"
             )
 
     def _error(self, node: Node, problem: str) -> InputError:
