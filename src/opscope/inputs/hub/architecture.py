@@ -49,7 +49,8 @@ def choose_class(config: PreTrainedConfig, options: Options) -> Any:
 
 
 def check_generates(chosen: type[PreTrainedModel], options: Options) -> None:
-    if not chosen.can_generate():
+    # A CTC model's generate() transcribes in one pass, with no say in the number of tokens.
+    if not chosen.can_generate() or chosen.__name__.endswith("ForCTC"):
         raise InputError(
             f"--generate {options.generate}: {options.name} is a {chosen.__name__}, which cannot "
             "generate; leave --generate out, or give a model with a language-model head"

@@ -16,7 +16,6 @@ _NAMES_SHOWN = 3
 
 def load_config(options: Options) -> PreTrainedConfig:
     with explained(options.name, "config.json"):
-        # Always a bool: None would make transformers prompt.
         config: PreTrainedConfig = AutoConfig.from_pretrained(
             options.name, trust_remote_code=options.trust_remote_code
         )
@@ -28,12 +27,11 @@ def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
     # None selects transformers' default.
     kernels = ("attn_implementation", "experts_implementation")
     defaults = {} if options.trust_remote_code else dict.fromkeys(kernels)
-    model: PreTrainedModel
     with explained(options.name, "weights"), torch.random.fork_rng(devices=[]):
         chosen = choose_class(config, options)
         # The weights that the checkpoint lacks are then the same in every run.
         torch.default_generator.manual_seed(0)
-        model, report = chosen.from_pretrained(
+        found, report = chosen.from_pretrained(
             options.name,
             config=config,
             dtype=options.dtype,
@@ -45,16 +43,18 @@ def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
             output_loading_info=True,
             **defaults,
         )
+    model: PreTrainedModel = found
     if options.generate:
         check_generates(type(model), options)
     _check_report(report, type(model).__name__, options.name)
     try:
-        return torch.nn.Module.to(model, options.device).eval()
+        torch.nn.Module.to(model, options.device)
     except torch.OutOfMemoryError as error:
         raise InputError(
             f"--model {options.name} does not fit on {options.device}; "
             "try --dtype bfloat16 or --device cpu"
         ) from error
+    return model
 
 
 def _check_report(report: dict[str, Any], class_name: str, name: str) -> None:

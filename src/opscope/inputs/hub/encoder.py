@@ -5,7 +5,7 @@ from transformers import BatchFeature, PreTrainedModel
 
 from opscope.errors import InputError
 from opscope.inputs.hub.failures import gist, missing_package
-from opscope.inputs.hub.images import encode_picture, picture_of
+from opscope.inputs.hub.images import ImageEncoder, picture_of
 from opscope.inputs.hub.loaded import Batch
 from opscope.inputs.hub.needs import Kind, needs_of
 from opscope.inputs.hub.options import Options
@@ -16,9 +16,6 @@ from opscope.inputs.hub.samples import SENTENCE
 from opscope.inputs.hub.sounds import SoundEncoder
 from opscope.inputs.hub.tokens import TextEncoder
 
-# These heads make the decoder's input themselves, in the way that they were trained.
-_OWN_DECODER_INPUT = ("ForSequenceClassification", "ForQuestionAnswering")
-
 
 class Encoder:
     def __init__(self, model: PreTrainedModel, options: Options) -> None:
@@ -26,7 +23,8 @@ class Encoder:
         self.needs = needs_of(model)
         self._options = options
         self._processors = Processors(options)
-        self._text = TextEncoder(model, self._processors, options.generate or 0)
+        self.text = TextEncoder(model, self._processors, options.generate or 0)
+        self._image = ImageEncoder(model.config, self._processors)
         self._sound = SoundEncoder(model.config, self._processors)
 
     def kinds(self, row: Row) -> list[Kind]:
@@ -55,20 +53,19 @@ class Encoder:
 
     def complete(self, place: str, batch: Batch) -> Batch:
         """Add what a decoder needs, and move everything to the model's device and dtype."""
-        name = type(self.model).__name__
         if (
             "decoder_input_ids" in self.needs.arguments
             and not batch.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
             and not self._options.generate
-            and not name.endswith(_OWN_DECODER_INPUT)
+            and not _makes_decoder_input(self.model)
         ):
             with quiet():
-                ids = self._text.decoder_ids(batch.get("input_ids"))
+                ids = self.text.decoder_ids(batch.get("input_ids"))
             examples = len(next(iter(batch.values())))
             batch = batch | {"decoder_input_ids": ids.expand(examples, -1).contiguous()}
         if missing := sorted(self.needs.required - batch.keys()):
             raise InputError(
-                f"{place}: {name} also needs {', '.join(missing)}; "
+                f"{place}: {type(self.model).__name__} also needs {', '.join(missing)}; "
                 "give all its inputs as tensors with --data FILE.safetensors"
             )
         return dict(BatchFeature(batch).to(device=self._options.device, dtype=self.model.dtype))
@@ -82,9 +79,9 @@ class Encoder:
         if "audio" in kinds:
             batch |= self._sound.encode(row, self.needs.kinds["audio"])
         if "image" in kinds:
-            batch |= encode_picture(picture_of(row), self.model.config, self._processors.image)
+            batch |= self._image.encode(row, self.needs.kinds["image"])
         if "text" in kinds:
-            batch |= self._text.encode(row)
+            batch |= self.text.encode(row)
         if type(self.model).__name__.endswith("ForMultipleChoice"):
             batch = {name: _choices(value, row) for name, value in batch.items()}
         return {name: value for name, value in batch.items() if name in self.needs.arguments}
@@ -110,6 +107,12 @@ class Encoder:
             marks = (str(getattr(processor, f"{kind}_token", "")) for kind in kinds)
             text = "".join(mark for mark in marks if mark not in text) + text
         return dict(processor(text=[text], **media, return_tensors="pt"))
+
+
+def _makes_decoder_input(model: PreTrainedModel) -> bool:
+    """These heads shift the text themselves, each in the way that it was trained."""
+    heads = ("ForSequenceClassification", "ForQuestionAnswering")
+    return type(model).__name__.endswith(heads) and hasattr(model.config, "decoder_start_token_id")
 
 
 def _choices(value: torch.Tensor, row: Row) -> torch.Tensor:

@@ -10,8 +10,10 @@ from opscope.errors import InputError
 from opscope.inputs.hub.failures import gist
 from opscope.inputs.hub.loaded import Batch
 from opscope.inputs.hub.needs import setting, tower
+from opscope.inputs.hub.processors import Processors
 from opscope.inputs.hub.row import Row
 from opscope.inputs.hub.samples import sample_picture
+from opscope.messages import say
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -37,24 +39,37 @@ def picture_of(row: Row) -> "Image":
         ) from error
 
 
-def encode_picture(picture: "Image", config: PreTrainedConfig, processor: Any) -> Batch:
-    configs = tower(config, "vision_config", "encoder", "backbone_config")
-    channels = setting(configs, "num_channels", "in_channels") or 3
-    if channels == 1:
-        picture = picture.convert("L")
-    if processor is not None and channels in (1, 3):
-        batch = dict(processor(images=picture, return_tensors="pt"))
-    else:
-        size = setting(configs, "image_size", "input_size") or _USUAL_SIZE
-        batch = {"pixel_values": _plain_pixels(picture, channels, size)}
-    frames = setting(configs, "num_frames")
-    if frames and batch["pixel_values"].ndim == 4:
-        batch["pixel_values"] = batch["pixel_values"][:, None].repeat(1, frames, 1, 1, 1)
-    return batch
+class ImageEncoder:
+    def __init__(self, config: PreTrainedConfig, processors: Processors) -> None:
+        self._configs = tower(config, "vision_config", "encoder", "backbone_config")
+        self._processors = processors
+        self._told_of_scaling = False
+
+    def encode(self, row: Row, argument: str) -> Batch:
+        channels = setting(self._configs, "num_channels", "in_channels") or 3
+        picture = picture_of(row).convert("L" if channels == 1 else "RGB")
+        if channels in (1, 3) and self._processors.image is not None:
+            batch = dict(self._processors.image(images=picture, return_tensors="pt"))
+        elif argument == "pixel_values":
+            size = setting(self._configs, "image_size", "input_size") or _USUAL_SIZE
+            batch = {argument: _plain_pixels(picture, channels, size)}
+            if row.image and not self._told_of_scaling:
+                self._told_of_scaling = True
+                say("with no image processor to use, pictures are resized and scaled to [-1, 1]")
+        else:
+            raise InputError(
+                f"{row.place}: {self._processors.name} has no image processor to turn a picture "
+                f"into {argument}; save one beside the model, or give tensors with --data"
+            )
+        frames = setting(self._configs, "num_frames")
+        if frames and batch[argument].ndim == 4:
+            batch[argument] = batch[argument][:, None].repeat(1, frames, 1, 1, 1)
+        return batch
 
 
 def _plain_pixels(picture: "Image", channels: int, size: Any) -> torch.Tensor:
     """Resize and scale to [-1, 1], repeating the colours for a model with more channels."""
     height, width = (size, size) if isinstance(size, int) else (size[0], size[-1])
-    pixels = torch.tensor(np.atleast_3d(picture.resize((width, height)))).permute(2, 0, 1)
+    resized = np.array(picture.resize((width, height))).reshape(height, width, -1)
+    pixels = torch.from_numpy(resized).permute(2, 0, 1)
     return pixels[torch.arange(channels) % len(pixels)][None].contiguous() / 127.5 - 1

@@ -91,6 +91,14 @@ def decoder_limits(config: PreTrainedConfig) -> TokenLimits:
     )
 
 
+def decoder_start(model: PreTrainedModel) -> int:
+    configs = [getattr(model, "generation_config", None), *decoder_limits(model.config).configs]
+    start = setting(configs, "decoder_start_token_id")
+    if start is None:
+        start = setting(configs, "bos_token_id", "pad_token_id")
+    return start or 0
+
+
 def _positions(configs: list[Any], *specific: str) -> int | None:
     found = setting(configs, *specific, "max_position_embeddings", "max_seq_len")
     return found if isinstance(found, int) and found > 0 else None

@@ -38,8 +38,7 @@ class Processors:
 
     @cached_property
     def image(self) -> Any:
-        with explained(self.name, "image processor"):
-            return self._load(transformers.AutoImageProcessor, _PROCESSOR_FILES)
+        return self._load_if_installed(transformers.AutoImageProcessor, "image processor")
 
     @cached_property
     def audio(self) -> Any:
@@ -49,14 +48,20 @@ class Processors:
     @cached_property
     def joint(self) -> Any:
         """The processor that encodes text together with a picture or a sound."""
-        with explained(self.name, "processor"):
-            try:
-                found = self._load(transformers.AutoProcessor, _PROCESSOR_FILES)
-            except ImportError:
-                # Often for the sake of video alone, which the other inputs can do without.
-                say(f"the processor of {self.name} needs a missing package, and is not used")
-                return None
+        if self.tokenizer is None:
+            return None
+        found = self._load_if_installed(transformers.AutoProcessor, "processor")
         return found if isinstance(found, transformers.ProcessorMixin) else None
+
+    def _load_if_installed(self, auto: Any, part: str) -> Any:
+        with explained(self.name, part):
+            try:
+                return self._load(auto, _PROCESSOR_FILES)
+            except (ImportError, ValueError) as error:
+                if "torchvision" not in str(error).lower():
+                    raise
+        say(f"the {part} of {self.name} is not used, as it needs the torchvision package")
+        return None
 
     def _load(self, auto: Any, files: tuple[str, ...]) -> Any:
         if not any(

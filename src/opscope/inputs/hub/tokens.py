@@ -1,13 +1,19 @@
 """Text as a model's token tensors."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedModel
 
 from opscope.errors import InputError
 from opscope.inputs.hub.loaded import Batch
-from opscope.inputs.hub.needs import TokenLimits, decoder_limits, input_limits, setting
+from opscope.inputs.hub.needs import (
+    TokenLimits,
+    decoder_limits,
+    decoder_start,
+    input_limits,
+    setting,
+)
 from opscope.inputs.hub.processors import Processors
 from opscope.inputs.hub.row import Row
 from opscope.inputs.hub.samples import SENTENCE, sample_ids
@@ -28,7 +34,7 @@ class TextEncoder:
 
     def encode(self, row: Row) -> Batch:
         if row.input_ids:
-            check_ids(row.place, row.input_ids, self._limits)
+            _check_ids(row.place, row.input_ids, self._limits)
             return self._from_ids(list(row.input_ids[: self._fit(row, len(row.input_ids))]))
         if not row.texts:
             return self._sample()
@@ -42,16 +48,25 @@ class TextEncoder:
         if length == 0:
             raise InputError(f"{row.place}: {row.texts[0]!r} makes no tokens; remove the row")
         batch = self._tokenize(row.texts, self._fit(row, length))
-        check_ids(row.place, batch["input_ids"][0].tolist(), self._limits)
+        _check_ids(row.place, batch["input_ids"][0].tolist(), self._limits)
         return batch
+
+    def check_tensor(self, place: str, input_ids: torch.Tensor) -> None:
+        if input_ids.dtype != torch.int64:
+            raise InputError(f'{place}: "input_ids" is {input_ids.dtype}; save it as integers')
+        _check_ids(place, [int(input_ids.min()), int(input_ids.max())], self._limits)
+        length = input_ids.shape[-1]
+        # Not cut here: the other tensors would have to follow, along axes that we do not know.
+        if self._limits.positions is not None and (room := self._room(length)) < length:
+            raise InputError(
+                f'{place}: "input_ids" has {length:,} tokens a row, but the model has room for '
+                f"{room:,}; save shorter rows"
+            )
 
     def decoder_ids(self, input_ids: torch.Tensor | None) -> torch.Tensor:
         """The start token and some text, since one token alone would leave attention trivial."""
         limits = decoder_limits(self._model.config)
-        configs = [self._model.config, getattr(self._model, "generation_config", None)]
-        start = setting([*configs, *limits.configs], "decoder_start_token_id")
-        if start is None:
-            start = setting(limits.configs, "bos_token_id", "pad_token_id") or 0
+        start = decoder_start(self._model)
         if input_ids is None:
             ids = self._sentence_ids(limits) or self._made_up_ids(limits)
             input_ids = torch.tensor([ids[1:] if ids[0] == start else ids])
@@ -113,7 +128,7 @@ class TextEncoder:
         return room
 
 
-def check_ids(place: str, ids: Any, limits: TokenLimits) -> None:
+def _check_ids(place: str, ids: Sequence[int], limits: TokenLimits) -> None:
     for token in (min(ids), max(ids)):
         if limits.vocabulary and token not in range(limits.vocabulary):
             raise InputError(

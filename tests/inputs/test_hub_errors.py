@@ -1,0 +1,196 @@
+"""What cannot be loaded, and what must not be run."""
+
+import http.server
+import sys
+import threading
+
+import huggingface_hub
+import pytest
+import torch
+import transformers as tf
+from inputs.tiny_checkpoints import TEXT, edit_config, loaded, save
+
+from opscope.errors import InputError
+
+CUSTOM_CODE = """
+from pathlib import Path
+from transformers import BertConfig, BertModel
+
+Path({marker!r}).touch()
+
+class OwnConfig(BertConfig):
+    model_type = "own"
+
+class OwnModel(BertModel):
+    config_class = OwnConfig
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    save(tmp_path / "model", "BertModel", TEXT)
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int4"}, '--dtype "int4" is not a dtype .*; use float32, bfloat16'),
+        ({"device": "gpu"}, '--device "gpu": .* no such device here; use cpu'),
+        ({"device": "cuda:99"}, '--device "cuda:99": .* no such device here; use cpu'),
+        ({"generate": 0}, "--generate 0: give 1 or more"),
+        ({"max_rows": -1}, "--max-rows -1: give 1 or more"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_the_model_is_looked_for(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        loaded(tmp_path / "absent", **options)
+
+
+def test_a_path_that_is_no_model_folder(folder):
+    for path, message in [
+        (folder / "absent", "no such folder"),
+        (folder / "config.json", "is a file; give the folder"),
+        (folder.parent, f"has no config.json; did you mean {folder}"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            loaded(path)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", None, "has no PyTorch weights"),
+        ("model.safetensors", "cut short", "cannot load its weights: .* save it again"),
+        ("config.json", "{", "cannot load its config.json: .*not a valid JSON"),
+        ("config.json", "{}", 'no config.json with a "model_type"'),
+        ("config.json", '{"model_type": "novel"}', 'does not know the model type "novel"'),
+        ("tokenizer.json", "{", "cannot load its tokenizer"),
+    ],
+)
+def test_a_damaged_folder(folder, file, content, message):
+    (folder / file).unlink(missing_ok=True)
+    if content is not None:
+        (folder / file).write_text(content)
+    with pytest.raises(InputError, match=message) as raised:
+        loaded(folder)
+    assert "\n" not in str(raised.value)
+
+
+def test_weights_of_another_shape(folder):
+    edit_config(folder, vocab_size=20)
+    with pytest.raises(InputError, match=r"is \[11, 16\] in the weights but \[20, 16\] by config"):
+        loaded(folder)
+
+
+@pytest.mark.parametrize("model_type", ["own", "bert"])
+def test_a_repositorys_code_does_not_run_unasked(folder, tmp_path, model_type):
+    (folder / "own.py").write_text(CUSTOM_CODE.format(marker=str(tmp_path / "ran")))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
+    edit_config(folder, model_type=model_type, architectures=["OwnModel"], auto_map=classes)
+    with pytest.raises(InputError, match=r"was not run; .* add --trust-remote-code"):
+        loaded(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_repositorys_code_runs_when_trusted(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(tf.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (folder / "own.py").write_text(CUSTOM_CODE.format(marker=str(tmp_path / "ran")))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.OwnModel"}
+    edit_config(folder, model_type="own", architectures=["OwnModel"], auto_map=classes)
+    found = loaded(folder, trust_remote_code=True)
+    assert type(found.model).__name__ == "OwnModel"
+    assert found.run(found.batches[0]).last_hidden_state.shape == (1, 12, 16)
+
+
+def test_code_in_a_part_of_the_model_is_refused_without_a_prompt(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda prompt: pytest.fail(prompt))
+    save(tmp_path, "BertModel", TEXT)
+    (tmp_path / "own.py").write_text(CUSTOM_CODE.format(marker=str(tmp_path / "ran")))
+    edit_config(
+        tmp_path,
+        model_type="encoder-decoder",
+        architectures=["EncoderDecoderModel"],
+        encoder=TEXT | {"model_type": "bert"},
+        decoder=TEXT | {"model_type": "vit", "auto_map": {"AutoModelForCausalLM": "own.OwnModel"}},
+    )
+    with pytest.raises(InputError, match="add --trust-remote-code"):
+        loaded(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_cannot_choose_a_kernel_to_download(folder, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    edit_config(folder, attn_implementation="someone/attention")
+    assert loaded(folder).model.config._attn_implementation == "sdpa"
+
+
+def test_pickled_weights_load_only_if_they_are_plain_tensors(folder, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    weights = loaded(folder).model.state_dict()
+    torch.save(weights, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    torch.testing.assert_close(loaded(folder).model.state_dict(), weights)
+    torch.save(weights | {"extra": Touch()}, folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="could run code and is never loaded"):
+        loaded(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "RepoNotFound", "Hub has no such model or refuses it; check the spelling"),
+        (403, "GatedRepo", "the model is gated; ask for access"),
+    ],
+)
+def test_the_hub_refuses(monkeypatch, status, code, message):
+    class Refusal(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusal) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(tf.utils.hub, "hf_api", lambda: huggingface_hub.HfApi(address))
+        try:
+            with pytest.raises(InputError, match=message):
+                loaded("someone/model")
+        finally:
+            server.shutdown()
+
+
+def test_no_network(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"Hub cannot be reached.*check the network"):
+        loaded("someone/model")
+
+
+def test_the_extra_is_not_installed(folder, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("opscope.inputs.hub.")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(
+        InputError, match=r'transformers package; run pip install "\.\[transformers'
+    ):
+        loaded(folder)
+
+
+@pytest.mark.skipif(tf.utils.is_timm_available(), reason="timm is installed")
+def test_another_package_is_not_installed(folder):
+    (folder / "config.json").write_text(
+        '{"model_type": "timm_wrapper", "architecture": "resnet18"}'
+    )
+    with pytest.raises(InputError, match="run pip install timm"):
+        loaded(folder)
