@@ -49,3 +49,13 @@ def memory_of(tensor: torch.Tensor) -> Memory | None:
         return None
     # FSDP and offloading free a tensor's storage and leave its shape.
     return memory if address > tensor.storage_offset() * _ITEM_SIZES[code] else None
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Return where a plain tensor starts, on any device, or 0 for any other kind."""
+    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
+        return 0
+    try:
+        return read_only_address(tensor)
+    except RuntimeError:
+        return 0

@@ -37,6 +37,7 @@ class Kernel:
     is_view: bool
     allocates_only: bool  # its output holds whatever was in memory
     is_collective: bool  # its output is filled later, by another thread
+    is_wait: bool  # for a collective
 
 
 _kernels: dict[int, Kernel] = {}
@@ -59,7 +60,8 @@ def _describe(operator: Operator) -> Kernel:
         writes=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
         is_view=any(alias and not alias.is_write for alias in aliases),
         allocates_only=namespace == "aten" and "empty" in short_name.split("_"),
-        is_collective="c10d" in namespace and not short_name.startswith("wait"),
+        is_collective="c10d" in namespace and "wait" not in short_name and "wrap" not in short_name,
+        is_wait="c10d" in namespace and "wait" in short_name,
     )
     return kernel
 
@@ -92,9 +94,9 @@ class KernelMode(ObservingMode):
         try:
             result = kernel.run(*args, **kwargs)
         except BaseException as error:
-            report_exit(op, None, error)
+            op.round.report_exit(op, None, error)
             raise
-        report_exit(op, result, None)
+        op.round.report_exit(op, result, None)
         return result
 
     def _decompose(self, decomposition: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -108,15 +110,6 @@ class KernelMode(ObservingMode):
 
 
 never_compile(KernelMode.__torch_dispatch__, nor_callees=True)
-
-
-def report_exit(op: Op, result: Any, error: BaseException | None) -> None:
-    observer = op.round.observer
-    if observer is not None:
-        try:
-            observer.exit(op, result, error)
-        except Exception as fault:
-            op.round.fail(fault)
 
 
 def _kernel_op(module: Op, kernel: Kernel) -> Op:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from opscope.ops.op import Args, Kwargs, Observer, Op
+from opscope.ops.observer import Observer
+from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.unit import Unit
 
 

@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 
 from opscope.ops.arguments import Keyed
-from opscope.ops.backward import BackwardPass, Trail
+from opscope.ops.backward import BackwardPass
 from opscope.ops.op import Op
+from opscope.ops.trails import Trail
 from opscope.ops.unit import Unit
 from opscope.torch_private import (
     Node,

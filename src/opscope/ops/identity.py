@@ -34,21 +34,24 @@ def place_name(path: str, kernel: str | None) -> str:
     return path_name(path) if kernel is None else f"{path_name(path)}/{kernel}"
 
 
-def printed_names(ops: Iterable[OpId]) -> dict[OpId, str]:
-    """Name each op with just the parts that tell it from the rest of its run."""
-    ops = list(ops)
-    repeated = {(op.path, op.kernel) for op in ops if op.call}
-    several_phases = any(op.phase != "forward" for op in ops)
-    several_rounds = any(op.round for op in ops)
-    several_ranks = any(op.rank for op in ops)
+class Namer:
+    """Names each op with just the parts that tell it from the others of its run."""
 
-    def name(op: OpId) -> str:
+    def __init__(self, ops: Iterable[OpId]) -> None:
+        self._repeated: set[tuple[str, str | None]] = set()
+        self._needs_phase = self._needs_round = self._needs_rank = False
+        for op in ops:
+            if op.call:
+                self._repeated.add((op.path, op.kernel))
+            self._needs_phase |= op.phase != "forward"
+            self._needs_round |= op.round != 0
+            self._needs_rank |= op.rank != 0
+
+    def name(self, op: OpId) -> str:
         return (
             place_name(op.path, op.kernel)
-            + (f"#{op.call}" if (op.path, op.kernel) in repeated else "")
-            + (f"@{op.phase}" if several_phases else "")
-            + (f"@round={op.round}" if several_rounds else "")
-            + (f"@rank={op.rank}" if several_ranks else "")
+            + (f"#{op.call}" if (op.path, op.kernel) in self._repeated else "")
+            + (f"@{op.phase}" if self._needs_phase else "")
+            + (f"@round={op.round}" if self._needs_round else "")
+            + (f"@rank={op.rank}" if self._needs_rank else "")
         )
-
-    return {op: name(op) for op in ops}

@@ -5,6 +5,7 @@ import itertools
 import threading
 
 from torch import nn
+from torch.utils.data import get_worker_info
 
 from opscope.ops.source import caller_frames, is_library
 from opscope.ops.tree import Tree, wrapper_chain
@@ -27,6 +28,9 @@ class Roots:
     def units(self) -> list[Unit]:
         return [unit for tree in self.trees for unit in tree.root.walk()]
 
+    def unmatched(self) -> list[str]:
+        return []
+
 
 class DiscoveredRoots(Roots):
     """Every model that a program calls. The first with parameters, or `chosen`, has bare paths."""
@@ -44,6 +48,9 @@ class DiscoveredRoots(Roots):
         # Weight norm and its kin run as modules whenever a weight is read, even while loading.
         if type(module).__module__.startswith("torch.nn.utils.parametriz"):
             return None
+        # A data loader's transforms are modules too, in new processes at every epoch.
+        if get_worker_info() is not None and not _has_parameters(module):
+            return None
         with self._lock:
             for tree in self.trees:
                 if (unit := tree.find(module)) is not None:
@@ -52,6 +59,12 @@ class DiscoveredRoots(Roots):
             if found is None:
                 self._add(module)
             return found or super().locate(module)
+
+    def unmatched(self) -> list[str]:
+        if self.chosen is None or self.has_main or not self.trees:
+            return []
+        names = ", ".join(tree.prefix for tree in self.trees)
+        return [f'--root: "{self.chosen}" is no model that ran; use a variable or one of {names}']
 
     def _add(self, module: nn.Module) -> None:
         # Searching for owners takes a moment, and a new loss may be made at every step.

@@ -98,7 +98,7 @@ class Selection:
             if not any(self._candidates_for(*place) for place in found):
                 return f'{problem} at depth "{self._depth}"; "{name}" needs a greater depth'
             if not found[0][0].callable:
-                return f'{problem}, as "{name}" is a list and never runs; try "{name}.*"'
+                return f'{problem}, as "{name}" is a list and never runs; try "in:{name}"'
             return f'{problem}: "{name}" exists, but did not run in the rounds and phases asked for'
         if selector.id is not None:
             nearest = closest(selector.id, (unit.id for unit in units if unit.id))
@@ -119,10 +119,6 @@ def _matches_moment(selector: Selector, op: Op, holder: Unit | None) -> bool:
     else:  # "#1" counts the calls of the module that was named.
         counted = next((o for o in op.lineage() if o.unit is holder and o.kernel is None), op)
     round = op.round
-    return (
-        (selector.calls is None or counted.call in selector.calls)
-        and (selector.phase is None or selector.phase == op.phase)
-        and (selector.rounds is None or round.number in selector.rounds)
-        and (selector.ranks is None or round.rank in selector.ranks)
-        and (selector.device is None or device_matches(selector.device, round.device_of(op.unit)))
+    return selector.matches_moment(op.phase, round.number, counted.call, round.rank) and (
+        selector.device is None or device_matches(selector.device, round.device_of(op.unit))
     )

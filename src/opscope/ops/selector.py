@@ -8,7 +8,7 @@ from typing import Literal
 from urllib.parse import unquote
 
 from opscope.errors import InputError, closest
-from opscope.ops.identity import PHASES, ROOT_NAME, place_name
+from opscope.ops.identity import PHASES, ROOT_NAME, path_name, place_name
 from opscope.ops.ranges import Ranges
 from opscope.ops.unit import Unit
 from opscope.store.launch import local_rank
@@ -52,6 +52,14 @@ class Selector:
             and (self.name_prefix is None or _has_prefix(unit, kernel, self.name_prefix))
             and (self.id is None or _may_have_id(unit, kernel, self.id))
             and (self.layers is None or unit.layer_number in self.layers)
+        )
+
+    def matches_moment(self, phase: str, round: int, call: int, rank: int) -> bool:
+        return (
+            (self.calls is None or call in self.calls)
+            and (self.phase is None or self.phase == phase)
+            and (self.rounds is None or round in self.rounds)
+            and (self.ranks is None or rank in self.ranks)
         )
 
 
@@ -126,6 +134,11 @@ def _parse_place(text: str, place: str) -> Selector:
                 raise InputError(f'"{text}": not a regular expression ({error})') from None
         case "has":
             return Selector(text, pattern=re.compile(re.escape(value)))
+        case "in":
+            inside = (
+                "" if value == ROOT_NAME else f"^{re.escape(path_name(unquote(value)))}([./]|$)"
+            )
+            return Selector(text, pattern=re.compile(inside))
         case "name":
             return Selector(text, name_prefix=value.casefold())
         case "id":
@@ -135,7 +148,7 @@ def _parse_place(text: str, place: str) -> Selector:
         case None:
             return _parse_name(text, place)
     raise InputError(
-        f'"{text}": "{kind}:" is no kind of selector; use re:, has:, name:, id: or layer:, '
+        f'"{text}": "{kind}:" is no kind of selector; use in:, re:, has:, name:, id: or layer:, '
         'or write ":" in a module\'s name as %3A'
     )
 

@@ -1,12 +1,11 @@
 """A root module and the unit of every module in it."""
 
 import weakref
-from typing import Any
 
 from torch import nn
 
 from opscope.ops.layers import assign_layers
-from opscope.ops.op import Rounds
+from opscope.ops.round import Rounds
 from opscope.ops.unit import Unit
 from opscope.torch_private import children_of, has_forward, is_compiled, wrapped_module
 
@@ -88,9 +87,6 @@ class Tree:
         if unit is None:
             self._strangers[id(module)] = module
         return unit
-
-    def describe(self) -> list[dict[str, Any]]:
-        return [unit.describe() for unit in self.root.walk()]
 
     def _has_changed(self) -> bool:
         return any(

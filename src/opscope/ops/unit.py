@@ -14,7 +14,7 @@ class Unit:
     type_name: str
     parent: "Unit | None"
     # A weak reference to the module, wrappers stripped: a model must be free to die.
-    module: Callable[[], Any]
+    module: Callable[[], Any] = lambda: None
     children: "list[Unit]" = field(default_factory=list)
     callable: bool = True
     compiled: bool = False
@@ -48,4 +48,20 @@ class Unit:
             "parent": self.parent.path if self.parent else None,
             "level": self.level,
             "id": self.id,
+            "layer_number": self.layer_number,
         }
+
+
+def units_from(model: list[dict[str, Any]]) -> dict[str, Unit]:
+    """Rebuild, by path, the units that `describe` put in a run."""
+    units: dict[str, Unit] = {}
+    for entry in model:
+        units[entry["path"]] = Unit(
+            entry["path"],
+            entry["type"],
+            units.get(entry["parent"]),
+            level=entry["level"],
+            id=entry["id"],
+            layer_number=entry.get("layer_number"),
+        )
+    return units

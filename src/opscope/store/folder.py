@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import itertools
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -17,9 +16,9 @@ from pathlib import Path
 from opscope.errors import InputError
 from opscope.store.launch import Launch, current_launch
 from opscope.store.manifest import MANIFEST, new_manifest, read_manifest, write_json
+from opscope.store.naming import RUNS_FOLDER, unused_folder
 from opscope.store.schema import SCHEMAS
 
-RUNS_FOLDER = "opscope-runs"
 _RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "atb_dump_data", MANIFEST)
 # How long after the first rank another may still arrive at a folder that nobody named.
 _JOIN_SECONDS = 600
@@ -35,6 +34,18 @@ def table_stem(folder: Path, table: str, rank: int) -> Path:
 
 def payload_folder(folder: Path, rank: int) -> Path:
     return folder / "payloads" / f"rank-{rank}"
+
+
+def size_of_run(folder: Path) -> int:
+    # By inode, since ATB's tree links an unchanged parameter into every round.
+    sizes = {}
+    for name in _RUN_ENTRIES:
+        for file in [folder / name, *(folder / name).rglob("*.*")]:
+            # Another rank may still be replacing its files.
+            with contextlib.suppress(OSError):
+                status = file.stat()
+                sizes[status.st_ino] = status.st_size if file.is_file() else 0
+    return sum(sizes.values())
 
 
 def create_run(out: Path | None, kind: str, label: str, force: bool) -> Path:
@@ -57,9 +68,10 @@ def create_run(out: Path | None, kind: str, label: str, force: bool) -> Path:
         ) from error
 
 
-def new_folder_name(kind: str, label: str) -> str:
-    words = re.sub(r"[^\w.-]+", "-", Path(label).name)[:60]
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{words}"
+def check_free(out: Path | None, force: bool) -> None:
+    """Raise now what `create_run` would raise after a long wait for a model."""
+    if out is not None and current_launch().token is None:
+        _replaceable_entries(out, force)
 
 
 def claim_rank(folder: Path, kind: str) -> int:
@@ -89,7 +101,11 @@ def locked(folder: Path) -> Iterator[None]:
 
 def _prepare(folder: Path, kind: str, launch: Launch, force: bool) -> None:
     if not _awaits(folder, launch):
-        _clear(folder, force)
+        for entry in _replaceable_entries(folder, force):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
         write_json(folder / MANIFEST, new_manifest(kind, launch.token))
     # An empty file says that this rank has arrived; `claim_rank` fills it.
     (folder / "ranks").mkdir(exist_ok=True)
@@ -105,10 +121,10 @@ def _awaits(folder: Path, launch: Launch) -> bool:
         return False
 
 
-def _clear(folder: Path, force: bool) -> None:
+def _replaceable_entries(folder: Path, force: bool) -> list[Path]:
     taken = [folder / name for name in _RUN_ENTRIES if os.path.lexists(folder / name)]
     if not taken:
-        return
+        return []
     try:
         read_manifest(folder)
     except InputError:
@@ -121,11 +137,7 @@ def _clear(folder: Path, force: bool) -> None:
             f"{folder}: already holds a run; choose another folder, "
             "or replace it with --force (force=True in Python)"
         )
-    for entry in taken:
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+    return taken
 
 
 def _launch_folder(kind: str, label: str, launch: Launch) -> Path:
@@ -134,6 +146,4 @@ def _launch_folder(kind: str, label: str, launch: Launch) -> Path:
         for folder in sorted(runs.glob(f"*-{kind}-*"), reverse=True):
             if time.time() - folder.stat().st_mtime < _JOIN_SECONDS and _awaits(folder, launch):
                 return folder
-    name = new_folder_name(kind, label)
-    names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
-    return next(runs / name for name in names if not (runs / name).exists())
+    return unused_folder(kind, label)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,15 +18,13 @@ from opscope.store.tables import StreamWriter
 
 
 class RunWriter:
-    """Safe to use from several threads."""
+    """Only `payloads` and `budget` may be used from several threads at once."""
 
     def __init__(self, folder: Path, kind: str, max_bytes: int) -> None:
         self.folder = folder
         self.rank = claim_rank(folder, kind)
         self.budget = Budget(max_bytes)
-        self._lock = threading.RLock()
         self._streams: dict[str, StreamWriter] = {}
-        self._closed = False
         self._record: dict[str, Any] = {
             "rank": self.rank,
             "pid": os.getpid(),
@@ -46,43 +43,37 @@ class RunWriter:
         self.payloads.flush()
         messages = {name: batch.serialize() for name, batch in batches.items()}
         self.budget.spend(sum(message.size for message in messages.values()))
-        with self._lock:
-            if self._closed:
-                return
-            sizes = {name: self._stream(name).size_bytes for name in messages}
-            try:
-                for name, message in messages.items():
-                    self._streams[name].append(message)
-            except BaseException:
-                for name, size_bytes in sizes.items():
-                    self._streams[name].cut_back(size_bytes)
-                raise
+        sizes = {name: self._stream(name).size_bytes for name in messages}
+        try:
+            for name, message in messages.items():
+                self._streams[name].append(message)
+        except BaseException:
+            for name, size_bytes in sizes.items():
+                self._streams[name].cut_back(size_bytes)
+            raise
 
     def set_model(self, model: list[dict[str, Any]]) -> None:
-        with self._lock:
-            self._record["model"] = model
-            self._save_record()
-            with locked(self.folder):
-                manifest = read_manifest(self.folder)
-                if self.rank == 0 or not manifest["model"]:
-                    write_json(self.folder / MANIFEST, manifest | {"model": model})
+        self._record["model"] = model
+        self._save_record()
+        with locked(self.folder):
+            manifest = read_manifest(self.folder)
+            if self.rank == 0 or not manifest["model"]:
+                write_json(self.folder / MANIFEST, manifest | {"model": model})
 
-    def add_notice(self, text: str) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._record["notices"].append(text)
+    def set_notices(self, notices: list[str]) -> None:
+        self._record["notices"] = notices
+        with contextlib.suppress(OSError):
             self._save_record()
 
-    def close(self, status: str = "complete") -> None:
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            self.payloads.close()
-            for stream in self._streams.values():
-                stream.close()
-            self._record["status"] = status
-            with contextlib.suppress(OSError):
-                self._save_record()
+    def close(self, status: str) -> None:
+        if self._record["status"] != "recording":
+            return
+        self._record["status"] = status
+        self.payloads.close()
+        with contextlib.suppress(OSError):
+            self._save_record()
+        for stream in self._streams.values():
+            stream.close()
 
     def _stream(self, name: str) -> StreamWriter:
         if name not in self._streams:
@@ -94,6 +85,6 @@ class RunWriter:
         file = rank_file(self.folder, self.rank)
         self._reserve.unlink(missing_ok=True)
         write_json(file, self._record)
-        if not self._closed:
+        if self._record["status"] == "recording":
             with contextlib.suppress(OSError):
                 self._reserve.write_bytes(bytes(file.stat().st_size + 8192))

@@ -1,0 +1,126 @@
+"""Records a program that knows nothing of opscope, and the Python processes that it starts.
+
+Every Python process of a loaded shell imports this, so it must stay cheap until torch is imported.
+"""
+
+import atexit
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from opscope.messages import say
+from opscope.store.naming import RUNS_FOLDER, new_folder_name
+
+if TYPE_CHECKING:
+    from opscope.api.options import Options
+    from opscope.api.session import Session
+
+SHELL_FOLDER = Path(__file__).parents[1] / "shell"
+# The run that a process and all its descendants share, and their options as JSON.
+_RUN, _OPTIONS = "OPSCOPE_RUN", "OPSCOPE_OPTIONS"
+
+
+class Attachment:
+    """Starts a session once the program has imported torch, in the way that it chose to."""
+
+    def __init__(self, folder: Path, make_options: Callable[[], "Options"]) -> None:
+        self.session: Session | None = None
+        self._folder, self._make_options = folder, make_options
+        self._searching = False
+        if "torch" in sys.modules:
+            self._start()
+        else:
+            sys.meta_path.insert(0, self)
+        atexit.register(self.stop)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_start(module: ModuleType) -> None:
+                del loader.exec_module
+                execute(module)
+                self._start()
+
+            loader.exec_module = execute_and_start
+        return spec
+
+    def stop(self) -> None:
+        self._stop_waiting()
+        atexit.unregister(self.stop)
+        if self.session is not None:
+            self.session.stop()
+
+    def _stop_waiting(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def _start(self) -> None:
+        self._stop_waiting()
+        try:
+            from opscope.api.session import Session
+            from opscope.ops.roots import DiscoveredRoots
+
+            options = self._make_options()
+            self.session = Session(DiscoveredRoots(options.root), self._folder, options)
+            self.session.start()
+        except Exception as fault:
+            say(f"this process cannot be recorded, and runs on: {fault}")
+
+
+_inherited: Attachment | None = None
+
+
+def attach(folder: Path, options: "Options") -> Attachment:
+    os.environ.update({_RUN: str(folder), _OPTIONS: options.to_json()})
+    site = str(SHELL_FOLDER / "site")
+    others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != site]
+    os.environ["PYTHONPATH"] = os.pathsep.join([site, *others])
+    return Attachment(folder, lambda: options)
+
+
+def attach_from_environment() -> None:
+    """Called as Python starts, by shell/site/sitecustomize.py."""
+    global _inherited
+    output = os.environ.get("OPSCOPE_DUMP_OUTPUT")
+    if _RUN not in os.environ and output:
+        name = f"{new_folder_name('dump', Path(sys.argv[0]).name.strip('-'))}-{os.getpid()}"
+        os.environ[_RUN] = str(Path(output, RUNS_FOLDER, name))
+    if _RUN in os.environ:
+        environment = dict(os.environ)
+        _inherited = Attachment(Path(environment[_RUN]), lambda: _options_in(environment))
+
+
+def detach_inherited() -> None:
+    """The `opscope` command records what it is told to, even in a loaded shell."""
+    if _inherited is not None:
+        _inherited.stop()
+
+
+def _options_in(environment: dict[str, str]) -> "Options":
+    from opscope.api.options import Options, parse_size
+
+    if _OPTIONS in environment:
+        return Options.from_json(environment[_OPTIONS])
+    size = environment.get("OPSCOPE_DUMP_MAX_SIZE")
+    return Options(
+        config=environment["OPSCOPE_DUMP_CONFIG"],
+        format="atb" if environment.get("OPSCOPE_DUMP_FORMAT") == "atb" else "opscope",
+        atb_folder=environment["OPSCOPE_DUMP_OUTPUT"],
+        max_bytes=parse_size(size) if size else Options.max_bytes,
+    )

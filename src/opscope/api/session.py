@@ -1,0 +1,69 @@
+"""Joins a tracker, its subscribers and a run folder, from the start of a recording to its end."""
+
+from pathlib import Path
+
+from opscope.api.options import Options
+from opscope.ops.observer import Subscriber
+from opscope.ops.roots import Roots
+from opscope.ops.tracker import Tracker
+from opscope.store.recording import Mirror, Recording
+from opscope.store.run import RunFolder
+from opscope.store.writer import RunWriter
+from opscope.timing.layers import LayerTimer
+from opscope.values.dump import Dump
+
+
+class Session:
+    def __init__(self, roots: Roots, folder: Path, options: Options) -> None:
+        self._options, self._roots = options, roots
+        # Set by `stop`: whatever was asked for by name and never turned up.
+        self.unmatched: list[str] = []
+        make_mirror = self._atb_mirror if options.format == "atb" else None
+        self.recording = Recording(folder, options.kind, options.max_bytes, make_mirror)
+
+        settings = options.settings()
+        self._live = None
+        if options.config is not None:
+            # Imported here, like the ATB writer below, since most dumps do without.
+            from opscope.values.live import LiveSettings
+
+            self._live = LiveSettings(Path(options.config), self.recording)
+        self._settings = self._live.current if self._live else lambda: settings
+        self.dump = Dump(self.recording, roots, self._settings, is_live=self._live is not None)
+
+        subscribers: list[Subscriber] = [self.dump]
+        if options.kind == "inspect":
+            subscribers.append(LayerTimer(self.recording))
+        self._tracker = Tracker(roots, subscribers)
+
+    def start(self) -> None:
+        options = self._options
+        if overruled := options.overruled():
+            self.recording.notice(
+                f"{options.config} decides what is dumped, so the given {' and '.join(overruled)} "
+                "will not apply; put it in the file instead"
+            )
+        self._tracker.attach()
+
+    def wants_backward(self) -> bool:
+        return self._settings().backward
+
+    def stop(self) -> None:
+        """Detach from everything. When this returns, all that was recorded is on disk."""
+        self._tracker.detach()
+        try:
+            self.unmatched = self.dump.close() + self._roots.unmatched()
+            for problem in self.unmatched:
+                self.recording.notice(problem)
+        except Exception as fault:
+            self.recording.abort(fault)
+        finally:
+            if self._live:
+                self._live.close()
+            self.recording.close()
+
+    def _atb_mirror(self, writer: RunWriter) -> Mirror:
+        from opscope.formats.atb import AtbWriter
+
+        out = Path(self._options.atb_folder or writer.folder)
+        return AtbWriter(out, RunFolder(writer.folder), writer.rank, writer.budget.spend).write

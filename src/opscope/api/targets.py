@@ -1,0 +1,88 @@
+"""Records a command's TARGET: a program, or a Hugging Face model."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from opscope.api.attach import attach
+from opscope.api.options import Options
+from opscope.api.prepare import check_options
+from opscope.api.programs import Program
+from opscope.errors import InputError
+from opscope.inputs.model_request import ModelRequest
+from opscope.store.folder import check_free, create_run
+from opscope.store.launch import current_launch
+from opscope.store.run import RunFolder
+
+Target = Program | ModelRequest
+
+
+@dataclass(frozen=True)
+class Recorded:
+    folder: Path
+    title: str
+    exit_code: int
+
+
+def record(target: Target, out: Path | None, options: Options, force: bool) -> Recorded:
+    if isinstance(target, Program):
+        return _record_program(target, out, options, force)
+    return _record_model(target, out, options, force)
+
+
+def _record_program(program: Program, out: Path | None, options: Options, force: bool) -> Recorded:
+    program.check()
+    check_options(options)
+    folder = create_run(out, options.kind, program.name, force)
+    attachment = attach(folder, options)
+    try:
+        code = program.run()
+    finally:
+        attachment.stop()
+
+    session = attachment.session
+    # A launcher calls no model itself, and one rank may have nothing that was selected.
+    alone = current_launch().world_size == 1 and len(RunFolder(folder).ranks()) <= 1
+    if alone and not code and session and session.unmatched and options.config is None:
+        code = 2
+    return Recorded(folder, " ".join(program.words), code)
+
+
+def _record_model(
+    request: ModelRequest, out: Path | None, options: Options, force: bool
+) -> Recorded:
+    if options.root is not None:
+        raise InputError("--root chooses among a script's models; leave it out with --model")
+    if request.generate and options.settings().backward:
+        raise InputError("--generate computes no gradients; leave out either it or --backward")
+    check_free(out, force)
+
+    import torch
+
+    from opscope.api.dumping import recording
+    from opscope.api.sample_loss import sample_loss
+    from opscope.inputs.hub import load
+
+    loaded = load(request)
+    if options.kind == "inspect":
+        with torch.no_grad():
+            loaded.run(loaded.batches[0])  # A first call is slow.
+    with recording(loaded.model, out, options, force, label=request.name) as session:
+        for batch in _with_progress(loaded.batches):
+            with torch.set_grad_enabled(session.wants_backward() and not request.generate):
+                result = loaded.run(batch)
+                if torch.is_grad_enabled():
+                    sample_loss(result).backward()
+                    loaded.model.zero_grad()
+    code = 2 if session.unmatched and options.config is None else 0
+    return Recorded(session.recording.folder, f"{request.name} on {loaded.description}", code)
+
+
+def _with_progress(batches: Sequence[Any]) -> Iterable[Any]:
+    console = Console(stderr=True)
+    quiet = len(batches) == 1 or not console.is_terminal
+    return track(batches, "Running", console=console, transient=True, disable=quiet)

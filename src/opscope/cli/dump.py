@@ -1,0 +1,82 @@
+"""`opscope dump`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from opscope.cli import target
+from opscope.cli.answer import Force, Json, answering
+
+
+def dump(
+    words: target.Words = None,
+    task: Annotated[
+        str, typer.Option(help="statistics; or tensor or all, to store the values too.")
+    ] = "statistics",
+    depth: Annotated[str, typer.Option(help="layer, module or kernel.")] = "module",
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An op's name or a pattern; repeatable."),
+    ] = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Record gradients too.")] = False,
+    config: Annotated[
+        Path | None, typer.Option(help="A JSON file that decides instead, and is reloaded live.")
+    ] = None,
+    format: Annotated[
+        str, typer.Option(help="opscope; or atb, to add msProbe's tree.")
+    ] = "opscope",
+    max_size: Annotated[str, typer.Option(help="Each process stops recording here.")] = "20GB",
+    model: target.Model = None,
+    data: target.Data = None,
+    max_rows: target.MaxRows = None,
+    dtype: target.Dtype = None,
+    device: target.Device = None,
+    generate: target.Generate = None,
+    trust_remote_code: target.Trust = False,
+    root: target.Root = None,
+    out: target.Out = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Record the statistics or the values of every op.
+
+    TARGET is script.py ARGS, -m MODULE ARGS, or --model ID.
+    """
+    from opscope.api.options import Options, parse_size
+    from opscope.api.targets import record
+    from opscope.report.dumps import render_totals
+    from opscope.report.text import next_command, short_path
+    from opscope.store.run import RunFolder
+    from opscope.values.overview import totals_of
+
+    with answering(as_json) as answer:
+        chosen = target.parse_target(
+            words,
+            model,
+            data=data,
+            max_rows=max_rows,
+            dtype=dtype,
+            device=device,
+            generate=generate,
+            trust_remote_code=trust_remote_code,
+        )
+        typed = {"task": task, "depth": depth, "format": format}
+        choices: dict[str, Any] = {name: value.strip().lower() for name, value in typed.items()}
+        options = Options(
+            only=tuple(only or ()),
+            backward=backward,
+            config=None if config is None else str(config.absolute()),
+            max_bytes=parse_size(max_size),
+            root=root,
+            **choices,
+        )
+        recorded = record(chosen, out, options, force)
+        answer.leave_to_rank_0(recorded.exit_code)
+
+        totals = totals_of(RunFolder(recorded.folder))
+        lines = render_totals(totals)
+        if totals.ops:
+            suspect = ["--only", totals.first_non_finite] if totals.first_non_finite else []
+            lines.append(next_command("show", short_path(totals.folder), *suspect))
+        answer.give(vars(totals), lines, recorded.exit_code)

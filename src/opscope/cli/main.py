@@ -1,0 +1,47 @@
+"""The `opscope` command."""
+
+import shlex
+from typing import Annotated
+
+import typer
+
+from opscope.api.attach import SHELL_FOLDER, detach_inherited
+from opscope.cli.dump import dump
+from opscope.cli.export import export
+from opscope.cli.inspect import inspect
+from opscope.cli.scripts import scripts
+from opscope.cli.show import show
+from opscope.cli.target import TargetCommand
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(cls=TargetCommand)(inspect)
+app.command(cls=TargetCommand)(dump)
+for command in (show, export, scripts):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def opscope(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """See what every op of a PyTorch model computed and what it cost."""
+    if version:
+        from opscope.version import VERSION
+
+        print(f"opscope {VERSION}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(f"{context.get_help()}\n\nTo dump every Python process of a shell, and to stop:")
+        for script in ("load.sh", "unload.sh"):
+            print(f"  source {shlex.quote(str(SHELL_FOLDER / script))}")
+
+
+def main() -> None:
+    detach_inherited()
+    app(prog_name="opscope")

@@ -1,0 +1,89 @@
+"""TARGET on the command line: `script.py ARGS`, `-m module ARGS` or `--model ID`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from opscope.api.programs import Program
+from opscope.errors import InputError
+from opscope.inputs.model_request import ModelRequest
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="[TARGET]", show_default=False)]
+Out = Annotated[
+    Path | None,
+    typer.Option("-o", "--output", help="The run's folder. [default: new, in opscope-runs/]"),
+]
+Root = Annotated[
+    str | None, typer.Option(help="Which of a script's models has bare paths: a class or variable.")
+]
+Model = Annotated[str | None, typer.Option(metavar="ID", help="A Hugging Face name or folder.")]
+Data = Annotated[Path | None, typer.Option(help="The model's input. [default: a built-in sample]")]
+MaxRows = Annotated[int | None, typer.Option(metavar="N", help="Use the first N rows of --data.")]
+Dtype = Annotated[str | None, typer.Option(help="The model's dtype. [default: float32]")]
+Device = Annotated[str | None, typer.Option(help="The model's device. [default: cpu]")]
+Generate = Annotated[int | None, typer.Option(metavar="N", help="Generate N tokens, greedily.")]
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the code in the model's repository.")
+]
+
+
+class TargetCommand(TyperCommand):
+    """Leaves all that follows a script or `-m` to that program."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = (param for param in self.params if param.param_type_name == "option")
+        with_value = {name for o in options if not getattr(o, "is_flag", False) for name in o.opts}
+        position = 0
+        while position < len(args) and args[position] != "--":
+            word = args[position]
+            if word == "-m" or (not word.startswith("-") and _is_script(word)):
+                return super().parse_args(ctx, [*args[:position], "--", *args[position:]])
+            position += 2 if word in with_value else 1
+        return super().parse_args(ctx, args)
+
+
+def _is_script(word: str) -> bool:
+    return word.endswith(".py") or os.path.isfile(word)  # noqa: PTH113  It never raises.
+
+
+def parse_target(
+    words: list[str] | None, model: str | None, **settings: Any
+) -> Program | ModelRequest:
+    """`settings` are the other fields of a ModelRequest."""
+    if not words:
+        if model is None:
+            raise InputError("nothing to run; give script.py, -m MODULE or --model ID")
+        return ModelRequest(model, **settings)
+    first, *rest = words
+    if model is not None:
+        raise InputError(f'both --model and "{first}" were given; give one target')
+    if first != "-m" and not _is_script(first):
+        if rest:
+            raise InputError(
+                f'"{first}" is not a script; give script.py, -m MODULE or one model. '
+                "Under torchrun, write: torchrun ... -m opscope dump script.py"
+            )
+        return ModelRequest(first, **settings)
+
+    for name, value in settings.items():
+        if value is not None and value is not False:
+            raise InputError(f"--{name.replace('_', '-')} is for --model; a program sets its own")
+    if first != "-m":
+        return Program(first, rest, is_module=False)
+    if not rest:
+        raise InputError("-m has no value; write -m MODULE")
+    return Program(rest[0], rest[1:], is_module=True)
+
+
+def target_words(target: Program | ModelRequest) -> list[str]:
+    """Spell the target again, for a suggested command."""
+    if isinstance(target, Program):
+        return target.words
+    words = ["--model", target.name]
+    for name, value in vars(target).items():
+        if name != "name" and value is not None and value is not False:
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return words

@@ -1,0 +1,52 @@
+"""What the tracker asks of those who watch."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from opscope.ops.op import Args, Kwargs, Op
+from opscope.ops.unit import Unit
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from opscope.ops.round import Round
+
+
+class Observer:
+    """Watches one round, and later its backward passes. It must change nothing that it is shown.
+
+    If a method raises, the tracker calls `abort` and lets the model run on.
+    """
+
+    kernels = False
+    backward = False
+
+    def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """A module or a kernel is about to run."""
+
+    def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
+        """It has returned, or raised."""
+
+    def parameters_to_follow(self, unit: Unit) -> "Sequence[tuple[str, Tensor]] | None":
+        """Name the parameters whose gradients are wanted, or return None to skip the module."""
+        return None
+
+    def gradient(self, op: Op, role: str, index: int, key: str, gradient: "Tensor") -> None:
+        """A gradient has reached or left a module, or has been summed for its parameter."""
+
+    def commit(self) -> None:
+        """Control is about to return to the user's own code."""
+
+    def abort(self, error: Exception) -> None:
+        """Observing this round has failed, and nothing more of it will be shown."""
+
+
+class Subscriber(Protocol):
+    def observe(self, round: "Round") -> Observer | None:
+        """Decide, once for the whole round, whether and how to watch it."""
+
+    def wants_new_round(self) -> bool:
+        """Say whether `observe` would now answer differently."""
+
+    def notice(self, text: str) -> None:
+        """Take note of something that could not be observed as usual."""

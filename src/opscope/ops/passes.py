@@ -1,0 +1,71 @@
+"""Follows autograd in and out of its backward passes."""
+
+import threading
+from typing import Any
+
+from opscope.ops.backward import BackwardPass
+from opscope.ops.boundaries import end_waiting_rounds
+from opscope.ops.dispatch import KernelMode
+from opscope.ops.op import Args, Kwargs
+from opscope.ops.patch import Function
+from opscope.ops.position import Positions
+from opscope.ops.trails import Trails
+from opscope.torch_private import (
+    is_capturing_graph,
+    never_compile,
+    pop_mode,
+    push_mode,
+    running_node,
+)
+
+
+class Passes:
+    def __init__(self, positions: Positions) -> None:
+        self.trails = Trails()
+        self._positions = positions
+        self._by_caller: dict[int, BackwardPass] = {}
+
+    def current(self) -> BackwardPass | None:
+        # An accelerator's nodes run on autograd's threads, not on the caller's.
+        own = self._by_caller.get(threading.get_ident())
+        return own or next(reversed(list(self._by_caller.values())), None)
+
+    def wrap(self, inner: Function) -> Function:
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            # A gradient that a module takes for its own ends is part of its forward.
+            if self._positions.here.round is not None or is_capturing_graph():
+                return inner(*args, **kwargs)
+            if running_node() is None:
+                return self._run(inner, args, kwargs)
+            running = self.current()
+            if running is None:
+                return inner(*args, **kwargs)
+            running.enter_nested()
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                running.nested.pop()
+
+        never_compile(run_backward, nor_callees=False)
+        return run_backward
+
+    def _run(self, inner: Function, args: Args, kwargs: Kwargs) -> Any:
+        builds_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
+        running = BackwardPass(self.trails.nearest_first(), builds_graph)
+        self._by_caller[threading.get_ident()] = running
+        if running.watches_kernels:
+            push_mode(KernelMode(lambda: self._positions.here.op or running.holder_of_kernel()))
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            if running.watches_kernels:
+                pop_mode()
+            running.finish()
+            del self._by_caller[threading.get_ident()]
+            for round in running.touched:
+                round.commit()
+            # A training step is over, even if only submodules were called in it.
+            end_waiting_rounds(self._positions.here)
+
+
+never_compile(Passes._run, nor_callees=True)

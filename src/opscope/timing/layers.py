@@ -1,0 +1,81 @@
+"""Times each layer, and each call from outside, on the calling thread."""
+
+from time import monotonic_ns
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from opscope.ops.observer import Observer
+from opscope.ops.op import Args, Kwargs, Op
+from opscope.ops.round import Round
+from opscope.store.recording import Recording
+from opscope.store.schema import SCHEMAS
+
+
+class LayerTimer:
+    """Subscribe it last, so that it is the nearest to the op."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def observe(self, round: Round) -> Observer | None:
+        return None if self._recording.ended else _RoundTimer(self._recording)
+
+    def wants_new_round(self) -> bool:
+        return False
+
+    def notice(self, text: str) -> None:
+        self._recording.notice(text)
+
+
+class _RoundTimer(Observer):
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._running: dict[Op, tuple[int, int]] = {}
+        self._rows: list[dict[str, Any]] = []
+
+    def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if op.parent is None or op.unit.level == "layer":
+            _wait_for_device(op)
+            self._running[op] = monotonic_ns(), op.round.overhead_ns
+
+    def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
+        if op not in self._running:
+            return
+        waited_from_ns = monotonic_ns()
+        _wait_for_device(op)
+        end_ns = monotonic_ns()
+        start_ns, overhead_before_ns = self._running.pop(op)
+        self._rows.append(
+            {
+                "path": op.unit.path,
+                "phase": op.phase,
+                "round": op.round.number,
+                "call": op.call,
+                "rank": self._recording.writer().rank,
+                "thread": 0,
+                "start_ns": start_ns,
+                "sync_ns": end_ns,
+                "end_ns": end_ns,
+                "overhead_ns": op.round.overhead_ns - overhead_before_ns,
+            }
+        )
+        # The wait was the layer's work, though it is about to be counted as an observer's.
+        op.round.overhead_ns -= end_ns - waited_from_ns
+
+    def commit(self) -> None:
+        rows, self._rows = self._rows, []
+        if rows:
+            self._recording.commit(
+                {"timings": pa.RecordBatch.from_pylist(rows, SCHEMAS["timings"])}
+            )
+
+    def abort(self, error: Exception) -> None:
+        self._recording.abort(error)
+
+
+def _wait_for_device(op: Op) -> None:
+    device = op.round.device_of(op.unit)
+    if not device.startswith(("cpu", "meta")):
+        torch.accelerator.synchronize(device)

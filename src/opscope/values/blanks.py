@@ -1,0 +1,41 @@
+"""Keeps track of memory that holds no values yet, so that its noise is not recorded as theirs."""
+
+import weakref
+
+from torch import Tensor, UntypedStorage
+
+from opscope.kernels.strided import address_of
+from opscope.ops.dispatch import Kernel
+
+UNINITIALISED = "uninitialised"
+IN_FLIGHT = "in flight"
+
+
+class Blanks:
+    def __init__(self) -> None:
+        self._storages: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
+
+    def may_hold_any(self) -> bool:
+        return len(self._storages) > 0
+
+    def of_input(self, kernel: Kernel, key: str, tensor: Tensor) -> str | None:
+        """Say why an input cannot be read, or return None if it can."""
+        if not address_of(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        if kernel.allocates_only or (kernel.is_view and not kernel.is_wait):
+            return self._storages.get(storage)
+        # Any other kernel fills it, or uses what something that we cannot see has put there.
+        reason = self._storages.pop(storage, None)
+        fills = kernel.is_collective or key.partition(".")[0] in kernel.writes
+        return reason if kernel.is_wait or fills else None
+
+    def of_output(self, kernel: Kernel, tensor: Tensor) -> str | None:
+        if not address_of(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        if kernel.is_collective and not kernel.name.startswith("_c10d_functional"):
+            return IN_FLIGHT  # Its end is no kernel, so we could not tell when to forget it.
+        if kernel.allocates_only or kernel.is_collective:
+            self._storages[storage] = UNINITIALISED if kernel.allocates_only else IN_FLIGHT
+        return self._storages.get(storage)

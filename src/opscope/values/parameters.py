@@ -1,0 +1,171 @@
+"""Reads and stores each parameter once, and again only when it has changed."""
+
+import bisect
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from opscope.kernels import strided
+from opscope.kernels.strided import Memory, address_of, memory_of
+from opscope.torch_private import version_of
+from opscope.values.reading import Memo, Reading, TensorReader, kind_of
+from opscope.values.tripwire import Tripwire, arm
+
+# Up to this many values, checking the checksum at every use is cheap, and misses nothing.
+_ALWAYS_CHECKED = 1 << 15
+
+_Place = tuple[object, ...]
+
+
+@dataclass(eq=False, slots=True)
+class _Sighting:
+    """A parameter as it was last read."""
+
+    reading: Reading
+    place: _Place
+    version: int
+    # Stands for the round that last made sure; None if it is checked at every use.
+    checked_in: Memo | None
+    wire: Tripwire | None
+    probe: int
+    views: dict[_Place, Reading]
+
+
+class _Parameter:
+    def __init__(self, reference: weakref.ref[Tensor]) -> None:
+        self.reference = reference
+        self.sighting: _Sighting | None = None
+        self.memo = Memo()
+        self.lock = threading.Lock()
+
+
+class ParameterBook:
+    def __init__(self) -> None:
+        # Lifting a tripwire's mark is not thread-safe, so overlapping rounds must do without.
+        self.may_arm = True
+        self._parameters: dict[int, _Parameter] = {}
+
+    def read(self, tensor: Tensor, reader: TensorReader, store: bool) -> Reading:
+        return self.sight(self.entry(tensor), tensor, reader, store).reading
+
+    def entry(self, tensor: Tensor) -> _Parameter:
+        key, parameters = id(tensor), self._parameters
+        if key not in parameters:
+            parameters[key] = _Parameter(weakref.ref(tensor, lambda _: parameters.pop(key, None)))
+        return parameters[key]
+
+    def sight(
+        self, parameter: _Parameter, tensor: Tensor, reader: TensorReader, store: bool
+    ) -> _Sighting:
+        memory = memory_of(tensor)
+        last = parameter.sighting
+        suffices = last and (last.reading[2] is not None or not store)
+        if last and suffices and _is_current(last, tensor, memory, reader.memo):
+            return last
+        with parameter.lock:
+            parameter.sighting = self._read_again(parameter, tensor, memory, reader, store)
+            return parameter.sighting
+
+    def _read_again(
+        self,
+        parameter: _Parameter,
+        tensor: Tensor,
+        memory: Memory | None,
+        reader: TensorReader,
+        store: bool,
+    ) -> _Sighting:
+        place = _place_of(tensor, memory)
+        trusted = bool(place[0]) and (not tensor.is_cpu or tensor.numel() > _ALWAYS_CHECKED)
+        # Armed before the read, so that no write falls between the two.
+        wire = arm(tensor) if trusted and memory and self.may_arm else None
+        probe = strided.probe(*memory) if wire and memory else 0
+        for earlier in (parameter.memo.summaries, parameter.memo.payloads):
+            if len(earlier) > 1:
+                del earlier[next(iter(earlier))]  # type: ignore[arg-type]
+        reading = reader.read_at(tensor, memory, store, parameter.memo)
+
+        last = parameter.sighting
+        views = last.views if last and (last.reading, last.place) == (reading, place) else {}
+        checked_in = reader.memo if trusted else None
+        version = version_of(tensor) if trusted else 0
+        return _Sighting(reading, place, version, checked_in, wire, probe, views)
+
+
+def _place_of(tensor: Tensor, memory: Memory | None) -> _Place:
+    if memory is not None:
+        return memory
+    address = address_of(tensor)
+    return (address, tensor.dtype, tensor.shape, tensor.stride()) if address else (0,)
+
+
+def _is_current(last: _Sighting, tensor: Tensor, memory: Memory | None, round: Memo) -> bool:
+    if last.checked_in is None or last.place != _place_of(tensor, memory):
+        return False
+    if last.wire is None or memory is None:
+        return last.checked_in is round and last.version == version_of(tensor)
+    if not last.wire.is_intact(tensor):
+        return False
+    # The probe is for pointers that were taken before the wire was set.
+    if last.checked_in is not round and last.probe != strided.probe(*memory):
+        return False
+    last.checked_in = round
+    return True
+
+
+class ParameterViews:
+    """For one round's kernels, which see parameters and views of them as ordinary tensors."""
+
+    def __init__(
+        self, book: ParameterBook, reader: TensorReader, tensors: Iterable[Tensor]
+    ) -> None:
+        self._book, self._reader = book, reader
+        by_start = {start: tensor for tensor in tensors if (start := address_of(tensor))}
+        self._starts = sorted(by_start)
+        self._ends = [start + by_start[start].nbytes for start in self._starts]
+        self._parameters = [book.entry(by_start[start]) for start in self._starts]
+
+    def read(self, tensor: Tensor, store: bool) -> Reading:
+        memory = memory_of(tensor)
+        address = memory[0] if memory else address_of(tensor)
+        position = bisect.bisect_right(self._starts, address) - 1
+        if position >= 0 and address < self._ends[position]:
+            reading = self._read_view(position, tensor, memory, store)
+            if reading is not None:
+                return reading
+        return self._reader.read_at(tensor, memory, store, self._reader.memo)
+
+    def _read_view(
+        self, position: int, tensor: Tensor, memory: Memory | None, store: bool
+    ) -> Reading | None:
+        parameter, start = self._parameters[position], self._starts[position]
+        whole = parameter.reference()
+        if whole is None:
+            return None
+        sighting = self._book.sight(parameter, whole, self._reader, store)
+        place = _place_of(tensor, memory)
+        if place == sighting.place:
+            return sighting.reading
+        if place in sighting.views:
+            return sighting.views[place]
+
+        size, offset = tensor.itemsize, address_of(tensor) - start
+        strides = [stride * size for stride in tensor.stride()]
+        end = (
+            offset
+            + size
+            + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
+        )
+        if sighting.place[0] != start or not whole.is_contiguous() or end > whole.nbytes:
+            return None
+        if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
+            return None
+        _, summary, _ = self._reader.read_at(tensor, memory, False, self._reader.memo)
+        kind = kind_of(tensor.dtype, tensor.shape, tensor.device, None, (size, offset, *strides))
+        # Decoding takes a new slice of a table of positions at every step.
+        if len(sighting.views) > 1024:
+            sighting.views.clear()
+        reading = sighting.views[place] = kind, summary, sighting.reading[2]
+        return reading
