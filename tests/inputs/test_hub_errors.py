@@ -1,6 +1,8 @@
 """What cannot be loaded, and what must not be run."""
 
 import http.server
+import shutil
+import socket
 import sys
 import threading
 
@@ -24,6 +26,14 @@ class OwnConfig(BertConfig):
 class OwnModel(BertModel):
     config_class = OwnConfig
 """
+
+
+def use_hub(monkeypatch, port):
+    address = f"http://127.0.0.1:{port}"
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(tf.utils.hub, "hf_api", huggingface_hub.HfApi)
 
 
 @pytest.fixture
@@ -159,11 +169,7 @@ def test_the_hub_refuses(monkeypatch, status, code, message):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Refusal) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(tf.utils.hub, "hf_api", lambda: huggingface_hub.HfApi(address))
+        use_hub(monkeypatch, server.server_port)
         try:
             with pytest.raises(InputError, match=message):
                 loaded("someone/model")
@@ -171,10 +177,20 @@ def test_the_hub_refuses(monkeypatch, status, code, message):
             server.shutdown()
 
 
-def test_no_network(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match=r"Hub cannot be reached.*check the network"):
-        loaded("someone/model")
+def test_without_a_network_the_cache_answers_at_once(folder, tmp_path, monkeypatch):
+    commit = "0" * 40
+    cached = tmp_path / "cache" / "models--someone--cached"
+    shutil.copytree(folder, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("time.sleep", lambda seconds: pytest.fail("waited to retry"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        use_hub(monkeypatch, deaf.getsockname()[1])
+        assert type(loaded("someone/cached").model) is tf.BertModel
+        with pytest.raises(InputError, match=r"Hub cannot be reached.*check the network"):
+            loaded("someone/model")
 
 
 def test_the_extra_is_not_installed(folder, monkeypatch):

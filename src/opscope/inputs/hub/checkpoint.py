@@ -1,8 +1,11 @@
 """Loading a checkpoint's config and weights."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import HfApi, constants
+from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from opscope.errors import InputError
@@ -14,10 +17,25 @@ from opscope.messages import counted, say
 _NAMES_SHOWN = 3
 
 
+def hub_is_unreachable(name: str) -> bool:
+    """Ask once. Left alone, the client retries for 20 s on each of many files, cached or not."""
+    if Path(name).is_dir():
+        return False
+    try:
+        HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except HfHubHTTPError as error:
+        return error.response.status_code >= 500
+    except Exception:  # The types belong to whichever HTTP library the client is built on.
+        return True
+    return False
+
+
 def load_config(options: Options) -> PreTrainedConfig:
     with explained(options.name, "config.json"):
         config: PreTrainedConfig = AutoConfig.from_pretrained(
-            options.name, trust_remote_code=options.trust_remote_code
+            options.name,
+            trust_remote_code=options.trust_remote_code,
+            local_files_only=options.local_files_only,
         )
     return config
 
@@ -36,6 +54,7 @@ def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
             config=config,
             dtype=options.dtype,
             trust_remote_code=options.trust_remote_code,
+            local_files_only=options.local_files_only,
             weights_only=True,
             use_kernels=False,
             # Reported below, with the shapes, which transformers' own error leaves out.

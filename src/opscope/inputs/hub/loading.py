@@ -1,11 +1,12 @@
 """The steps of loading, cheapest first, so that a mistake is found before a long download."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar, overload
 
 from opscope.errors import InputError
-from opscope.inputs.hub.checkpoint import load_config, load_weights
+from opscope.inputs.hub.checkpoint import hub_is_unreachable, load_config, load_weights
 from opscope.inputs.hub.data import Examples, read_examples
 from opscope.inputs.hub.encoder import Encoder
 from opscope.inputs.hub.generation import check_room, greedy
@@ -23,6 +24,7 @@ _Item = TypeVar("_Item")
 def load_checked(options: Options) -> LoadedModel:
     data = None if options.data is None else _read(options.data)
     with quiet():
+        options = replace(options, local_files_only=hub_is_unreachable(options.name))
         config = load_config(options)
         if options.generate:
             check_room(config, options.generate)

@@ -28,6 +28,7 @@ class Options:
     generate: int | None
     trust_remote_code: bool
     max_rows: int | None
+    local_files_only: bool = False
 
 
 def check_options(request: ModelRequest) -> Options:

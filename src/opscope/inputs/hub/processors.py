@@ -25,7 +25,7 @@ _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 class Processors:
     def __init__(self, options: Options) -> None:
         self.name = options.name
-        self._trust_remote_code = options.trust_remote_code
+        self._options = options
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -64,9 +64,14 @@ class Processors:
         return None
 
     def _load(self, auto: Any, files: tuple[str, ...]) -> Any:
+        local = self._options.local_files_only
         if not any(
-            cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+            cached_file(
+                self.name, file, local_files_only=local, _raise_exceptions_for_missing_entries=False
+            )
             for file in files
         ):
             return None
-        return auto.from_pretrained(self.name, trust_remote_code=self._trust_remote_code)
+        return auto.from_pretrained(
+            self.name, trust_remote_code=self._options.trust_remote_code, local_files_only=local
+        )
