@@ -100,6 +100,10 @@ def _convert(store: RunFolder, out: Path, summary: AtbSummary) -> None:
         for commit in forward_commits(store, rank, functools.cache(places.root_of)):
             writer.write(commit, model)
             _count(commit["ops"], commit["tensors"], summary, losses)
+    if not summary.tensor_count:
+        raise InputError(
+            f"{store.folder}: its layers have no tensors that ATB can hold; export another run"
+        )
     summary.round_folders = [
         summary.root / "data" / process.name / str(execution)
         for process in find_processes(summary.root)
