@@ -1,7 +1,7 @@
 /* The Python module opscope.kernels._native; _native.pyi documents it.
  *
  * Each function starts with a tensor's address, dtype code, shape and strides. The address is
- * trusted: only kernels/strided.py passes one, after checking the tensor. */
+ * trusted: only kernels/strided.py and kernels/buffers.py pass one, after checking it. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 

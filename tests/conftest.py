@@ -32,3 +32,8 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the reference data is not beside the checkout")
     return SHARED_DATA
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"

@@ -40,7 +40,7 @@ class Options:
     def settings(self) -> Settings:
         """Return the settings that hold where no config decides."""
         selectors = parse_selectors(self.only)
-        backward = self.backward or any(selector.phase == "backward" for selector in selectors)
+        backward = self.backward or any(s.phase in ("backward", "recompute") for s in selectors)
         return Settings(task=self.task, depth=self.depth, selectors=selectors, backward=backward)
 
     def overruled(self) -> list[str]:

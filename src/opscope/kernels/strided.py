@@ -1,5 +1,7 @@
 """The native kernels on ordinary CPU tensors. Every pointer that reaches C is checked here."""
 
+import os
+
 import torch
 
 from opscope.kernels import _native
@@ -33,6 +35,14 @@ if _NATIVE_CODES:
 summarise = _native.summarise
 probe = _native.probe
 gather = _native.gather
+
+
+_FIRST_PROCESS = os.getpid()
+
+
+def thread_count() -> int:
+    # OpenMP's threads do not survive a fork, and waiting for them would never end.
+    return torch.get_num_threads() if os.getpid() == _FIRST_PROCESS else 1
 
 
 def memory_of(tensor: torch.Tensor) -> Memory | None:

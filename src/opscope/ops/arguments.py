@@ -21,7 +21,7 @@ SCALAR_TYPES = frozenset(
 )
 _MAX_DEPTH = 8
 # An object of no known kind may lead to the whole program; look only this far into it.
-_OBJECT_DEPTH = 3
+_OBJECT_DEPTH = 2
 _NEVER_OPENED = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
 
 Keyed = list[tuple[str, Any]]
@@ -36,45 +36,48 @@ class Contents:
         self.tensors: Keyed = []
         self.scalars: Keyed = []
         self.caches: Keyed = []
-        self._add(items, "", _MAX_DEPTH)
+        self._add(items, "", ())
 
     def open_caches(self, layer: int | None) -> None:
         """Add one layer of each KV cache, or all. They come last, so they shift no index."""
         for key, cache in self.caches:
             for name, part in _cache_parts(cache, layer):
-                state = ((k, v) for k, v in vars(part).items() if isinstance(v, Tensor))
-                self._add(state, f"{key}.{name}.", 1)
+                state = vars(part).items()
+                self.tensors += [
+                    (f"{key}.{name}.{k}", v) for k, v in state if isinstance(v, Tensor)
+                ]
 
-    def _add(self, items: Iterable[tuple[Any, Any]], prefix: str, depth: int) -> None:
+    def _add(self, items: Iterable[tuple[Any, Any]], prefix: str, within: tuple[int, ...]) -> None:
+        """`within` has the id of each container on the way here, to cut cycles."""
         for name, value in items:
             key = f"{prefix}{name}" if prefix else name
             if isinstance(value, Tensor):
                 self.tensors.append((key, value))
             elif type(value) in SCALAR_TYPES:
                 self.scalars.append((key, value))
-            elif depth:
-                self._open(key, value, depth - 1)
+            elif len(within) < _MAX_DEPTH and id(value) not in within:
+                self._open(key, value, (*within, id(value)))
 
-    def _open(self, key: str, value: Any, depth: int) -> None:
+    def _open(self, key: str, value: Any, within: tuple[int, ...]) -> None:
+        prefix = f"{key}." if key else ""
         if isinstance(value, tuple | list):
             if SCALAR_TYPES.issuperset(map(type, value)):
                 self.scalars.append((key, value))
-                return
-            names = getattr(value, "_fields", None) or map(str, range(len(value)))
-            self._add(zip(names, value, strict=False), f"{key}." if key else "", depth)
+            else:
+                names = getattr(value, "_fields", None) or map(str, range(len(value)))
+                self._add(zip(names, value, strict=False), prefix, within)
         elif _is_cache(value.__class__):
             self.caches.append((key, value))
         elif isinstance(value, Mapping):
-            self._add(((str(k), v) for k, v in value.items()), f"{key}." if key else "", depth)
+            self._add(((str(name), item) for name, item in value.items()), prefix, within)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
-            self._add(fields, f"{key}." if key else "", depth)
+            names = (field.name for field in dataclasses.fields(value))
+            self._add(((name, getattr(value, name, None)) for name in names), prefix, within)
         elif not isinstance(value, _NEVER_OPENED) and hasattr(value, "__dict__"):
-            scalars = self.scalars[:]  # A config object's hundred settings are not arguments.
-            self._add(
-                list(vars(value).items()), f"{key}." if key else "", min(depth, _OBJECT_DEPTH)
-            )
-            self.scalars = scalars
+            used_up = (0,) * (_MAX_DEPTH - _OBJECT_DEPTH - len(within))
+            scalar_count = len(self.scalars)
+            self._add(list(vars(value).items()), prefix, within + used_up)
+            del self.scalars[scalar_count:]  # A config's hundred settings are not arguments.
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from opscope.ops.op import Op
 from opscope.ops.round import Round
 from opscope.ops.source import caller_frames
 from opscope.ops.trails import Marks, Trail
+from opscope.ops.tree import Tree, parameters_in
 from opscope.ops.unit import Unit
 from opscope.torch_private import BACKWARD_ENTRY, Node, node_number, running_node
 
@@ -25,11 +26,12 @@ class BackwardPass:
         self.touched: dict[Round, None] = {}
         self.when_done: list[Callable[[], None]] = []
         self.parameter_hooks: dict[tuple[int, Unit], Any] = {}
-        self.parameter_owners: dict[int, tuple[Trail, Unit]] = {}
         # A nested pass walks the graph that the recomputation before it has just built.
         self.recomputed: Marks | None = None
         self.nested: list[tuple[Trail, Unit, Marks] | None] = []
         self._trails = trails
+        self._last_trail: Trail | None = None
+        self._owners: dict[Tree, dict[int, Unit]] = {}
         self._builds_graph = builds_graph
         self._stand_ins: dict[tuple[Trail, Unit, Phase], Op] = {}
 
@@ -39,7 +41,7 @@ class BackwardPass:
         if node is None:
             return None
         if hasattr(node, "variable"):
-            return self.parameter_owners.get(id(node.variable))
+            return self._parameter_origin(node.variable)
         if self.nested:
             if self.nested[-1] is None:
                 return None
@@ -53,6 +55,17 @@ class BackwardPass:
             if (unit := trail.marks.maker_of(number)) is not None:
                 return trail, unit
         return None
+
+    def _parameter_origin(self, parameter: torch.Tensor) -> tuple[Trail, Unit] | None:
+        """The node that adds to `.grad` has no number; it runs right after a user of its leaf."""
+        if self._last_trail is None:
+            return None
+        tree = self._last_trail.round.tree
+        if tree not in self._owners:
+            units = reversed(list(tree.root.walk()))  # So that a tied weight's first name wins.
+            self._owners[tree] = {id(p): unit for unit in units for _, p in parameters_in(unit)}
+        unit = self._owners[tree].get(id(parameter))
+        return None if unit is None else (self._last_trail, unit)
 
     def recomputing_trail(self) -> Trail | None:
         if (origin := self.origin()) is not None:
@@ -81,6 +94,7 @@ class BackwardPass:
         if origin is None:
             return None
         trail, unit = origin
+        self._last_trail = trail
         observer = trail.round.observer
         if observer is None or not observer.backward:
             return None

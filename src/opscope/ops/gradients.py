@@ -173,7 +173,6 @@ class Tap:
                 report = partial(self._report, "parameter_grad", index, name)
                 hook = parameter.register_hook(partial(self._guarded, report))
                 running.parameter_hooks[key] = hook
-                running.parameter_owners.setdefault(id(parameter), (self._trail, self._unit))
 
     def _leave(self, slots: Sequence[_Slot], gradient: Tensor | None) -> None:
         for slot in slots:

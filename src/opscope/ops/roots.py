@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import get_worker_info
 
 from opscope.ops.source import caller_frames, is_library
-from opscope.ops.tree import Tree, wrapper_chain
+from opscope.ops.tree import Tree, type_name_of, wrapper_chain
 from opscope.ops.unit import Unit
 from opscope.torch_private import children_of, has_forward
 
@@ -71,7 +71,7 @@ class DiscoveredRoots(Roots):
         candidates = [module, *_owners(module)] if _has_parameters(module) else [module]
         named = [] if self.has_main else [c for c in candidates if self._is_chosen(c)]
         root = named[0] if named else candidates[-1]
-        type_name = type(wrapper_chain(root)[-1]).__name__
+        type_name = type_name_of(wrapper_chain(root)[-1])
 
         for tree in self.trees:
             if tree.root.module() is None and tree.root.type_name == type_name:
@@ -84,7 +84,7 @@ class DiscoveredRoots(Roots):
         if self.chosen is None:
             return False
         inner = wrapper_chain(module)[-1]
-        if self.chosen in (type(inner).__name__, self._free_prefix(type(inner).__name__)):
+        if self.chosen in (type_name_of(inner), self._free_prefix(type_name_of(inner))):
             return True
         frames = (frame for frame in caller_frames() if not is_library(frame))
         values = (

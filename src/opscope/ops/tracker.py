@@ -226,7 +226,7 @@ class Tracker:
                 here.marks.mark(parent.unit if parent else None)
         round.report_exit(op, result, None)
 
-        if unit.compiled or (unit.children and not op.ran_submodule):
+        if (unit.compiled or (unit.children and not op.ran_submodule)) and round.observer:
             self._notice_whole(unit)
         if border is not None:
             self._listen_for_gradients(op, border, result)

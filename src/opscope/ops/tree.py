@@ -2,12 +2,19 @@
 
 import weakref
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from opscope.ops.layers import assign_layers
 from opscope.ops.round import Rounds
 from opscope.ops.unit import Unit
-from opscope.torch_private import children_of, has_forward, is_compiled, wrapped_module
+from opscope.torch_private import (
+    children_of,
+    has_forward,
+    is_compiled,
+    own_parameters,
+    wrapped_module,
+)
 
 
 def wrapper_chain(module: nn.Module) -> list[nn.Module]:
@@ -16,6 +23,15 @@ def wrapper_chain(module: nn.Module) -> list[nn.Module]:
     while (inner := wrapped_module(chain[-1])) is not None:
         chain.append(inner)
     return chain
+
+
+def parameters_in(unit: Unit, prefix: str = "") -> list[tuple[str, Tensor]]:
+    """List a module's own parameters, not its submodules'."""
+    module = unit.module()
+    own = own_parameters(module) if module is not None else None
+    if not own:
+        return []
+    return [(prefix + name, p) for name, p in own.items() if p is not None and not is_lazy(p)]
 
 
 class Tree:
@@ -43,7 +59,7 @@ class Tree:
             if id(module) in units:  # As in named_modules(), the first name wins.
                 return None
             unit = self._by_path.setdefault(path, Unit(path, "", parent, weakref.ref(module)))
-            unit.module, unit.type_name = weakref.ref(module), _type_name(module)
+            unit.module, unit.type_name = weakref.ref(module), type_name_of(module)
             unit.callable, unit.compiled = has_forward(module), any(map(is_compiled, chain))
             units[id(module)] = unit
             wrappers.update((id(wrapper), unit) for wrapper in wrapping)
@@ -106,7 +122,7 @@ class Tree:
         return weakref.ref(module, forget)
 
 
-def _type_name(module: nn.Module) -> str:
+def type_name_of(module: nn.Module) -> str:
     cls = type(module)
     # FSDP2 and parametrisation swap in a subclass that they make up.
     while cls.__module__.startswith(("torch.distributed.fsdp", "torch.nn.utils.parametrize")):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 _LOOKUP_KEYS = ("path", "kernel", "phase", "call", "role", "index")
-_LOOKUP_COLUMNS = (*_LOOKUP_KEYS, "round", "rank", "name", "dtype", "shape", "payload", "view")
+_LOOKUP_COLUMNS = (*_LOOKUP_KEYS, "round", "rank", "note", "dtype", "shape", "payload", "view")
 
 
 class RunFolder:
@@ -132,14 +132,16 @@ class Run:
         if key not in self._rows:
             raise InputError(f"{self.folder}: {self._explain_missing(key, rank, round)}")
         row = self._rows[key]
-        dtype = getattr(torch, row["dtype"])
-        if 0 in row["shape"]:
+        dtype = getattr(torch, row["dtype"], None)
+        place = f'{self.folder}: {role} {index} of "{path}"'
+        if not isinstance(dtype, torch.dtype):
+            raise InputError(f"{place} is {row['dtype']}, which this torch does not have")
+        if 0 in (row["shape"] or ()):
             return torch.empty(row["shape"], dtype=dtype)
+        if row["payload"] is None and row["note"]:
+            raise InputError(f"{place} has no stored values ({row['note']})")
         if row["payload"] is None:
-            raise InputError(
-                f'{self.folder}: the values of {role} {index} of "{path}" were not stored; '
-                'record with task="tensor" or "all"'
-            )
+            raise InputError(f'{place} has statistics only; record with task="tensor" or "all"')
         return torch.from_numpy(self._store.payload(row)).view(dtype).reshape(row["shape"])
 
     def _load_round(self, rank: int, round: int) -> None:

@@ -13,12 +13,16 @@ from opscope.values.settings import Settings
 _POLL_SECONDS = 0.25
 
 
+def _report(problem: str) -> None:
+    say(f"{problem}. Until it is mended, the last good settings stay")
+
+
 class LiveSettings:
     """Each round asks for itself; the thread only tells the user of an edit without delay."""
 
     def __init__(self, file: Path, recording: Recording) -> None:
         self._file, self._recording = file, recording
-        self._live = LiveFile(file, read_config, DISABLED, say)
+        self._live = LiveFile(file, read_config, DISABLED, _report)
         self._announced = DISABLED
         self._polling_in: int | None = None
         self._stop = threading.Event()

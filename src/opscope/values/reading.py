@@ -77,7 +77,7 @@ class TensorReader:
         self.memo = Memo()
         self.has_deferred = False
         self._payloads = payloads
-        self._threads = torch.get_num_threads()
+        self._threads = strided.thread_count()
         self._deferred: list[Deferred] = []
         self._deferred_bytes = 0
 

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers
+DEMO_MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
+
+.PHONY: setup demo test lint bench conformance
+
+setup: .venv/built
+
+# torch goes first and alone, so that no other package's choice of it is ever downloaded.
+.venv/installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$$(grep '^torch==' requirements-dev.txt)"
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/built: .venv/installed pyproject.toml $(wildcard native/*)
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/opscope inspect $(DEMO_MODEL)
+
+test: setup
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel \
+		--config-settings=cmake.define.OPSCOPE_WERROR=ON .
+
+# The peers patch torch and pin their own dependencies, so they live apart.
+$(PEERS)/installed: benchmarks/requirements-peers.txt requirements-dev.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet "$$(grep '^torch==' requirements-dev.txt)"
+	$(PEERS)/bin/pip install --quiet --requirement benchmarks/requirements-peers.txt \
+		"$$(grep '^transformers==' requirements-dev.txt)"
+	touch $@
+
+conformance: setup $(PEERS)/installed
+	OPSCOPE_MSPROBE=$(CURDIR)/$(PEERS)/bin/msprobe $(BIN)/pytest tests/formats -k msprobe
+
+bench: setup $(PEERS)/installed
+	$(BIN)/python benchmarks/statistics_kernel.py
+	$(BIN)/python benchmarks/dump_overhead.py --peers $(PEERS)/bin/python
+	$(BIN)/python benchmarks/dump_memory.py

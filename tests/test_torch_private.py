@@ -1,0 +1,118 @@
+"""What we rely on in torch's private APIs, one test each, so that a new torch names what broke."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import opscope
+from opscope import torch_private as private
+
+aten = torch.ops.aten
+
+
+def test_no_other_module_uses_them():
+    home = Path(opscope.__file__).parent
+    pattern = re.compile(
+        r"\btorch(\.\w+)*\._[a-zA-Z]|(?<!self)\._(modules|parameters|version|base|schema)\b"
+    )
+    users = [file.name for file in home.rglob("*.py") if pattern.search(file.read_text())]
+    assert users == ["torch_private.py"]
+
+
+def test_lazy_clone_marks_a_storage_until_it_is_written():
+    tensor = torch.ones(4)
+    address = tensor.data_ptr()
+    private.make_copy_on_write(tensor)
+    assert tensor.sum() == 4
+    assert private.is_copy_on_write(tensor)
+    tensor.data.add_(1)
+    assert not private.is_copy_on_write(tensor)
+    assert private.read_only_address(tensor) == address
+
+
+def test_version_and_base():
+    base = torch.ones(4)
+    view = base[1:].add_(1)
+    assert (private.version_of(base), private.base_of(view) is base) == (1, True)
+
+
+def test_functorch_wrappers_come_off():
+    seen = []
+    torch.vmap(lambda row: seen.append(private.without_functorch(row).shape) or row)(
+        torch.ones(3, 2)
+    )
+    assert seen == [(3, 2)]
+
+
+def test_fake_tensors_have_no_values():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(1)
+    assert private.has_no_values(fake)
+    assert not private.has_no_values(torch.ones(1))
+
+
+def test_wrappers_and_compiled_modules():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp import _common_utils
+
+    linear = nn.Linear(1, 1)
+    compiled = torch.compile(linear, backend="eager")
+    for wrapper in (compiled, checkpoint_wrapper(linear), nn.DataParallel(linear)):
+        assert private.wrapped_module(wrapper) is linear
+    assert _common_utils.FSDP_WRAPPED_MODULE == "_fsdp_wrapped_module"
+    assert [private.is_compiled(module) for module in (linear, compiled)] == [False, True]
+    assert list(private.own_parameters(linear)) == ["weight", "bias"]
+
+
+def test_the_compilers_frame_callback_and_its_markers():
+    active, traced = [], []
+
+    def look():
+        active.append(bool(private.compiler_callback()))
+
+    def note():
+        traced.append(True)
+
+    private.never_compile(look, nor_callees=False)
+    private.run_while_compiling(note)
+    look()
+    torch.compile(look, backend="eager")()
+    compiled = torch.compile(lambda x: (note(), x + 1)[1], backend="eager", fullgraph=True)
+    compiled(torch.ones(1)), compiled(torch.ones(1))
+    assert (active, traced) == ([False, True], [True])
+
+
+def test_dispatch_modes_schemas_and_decompositions():
+    seen = []
+
+    class Mode(private.ObservingMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(private.schema_of(func).name)
+            return private.direct_call(func)(*args, **kwargs)
+
+    x = torch.ones(2, 2)
+    private.push_mode(Mode())
+    try:
+        with private.unobserved():
+            x.neg()
+        private.decomposition_of(aten.linear.default)(x, x)
+    finally:
+        private.pop_mode()
+    assert seen == ["aten::t", "aten::mm"]
+    assert private.decomposition_of(aten.mm.default) is None
+
+
+def test_node_numbers_and_the_way_into_backward(monkeypatch):
+    number, running, calls = private.next_node_number(), [], []
+    y = torch.ones(1, requires_grad=True) * 2
+    assert (private.node_number(y.grad_fn), private.next_node_number()) == (number, number + 1)
+
+    y.grad_fn.register_prehook(lambda _: running.append(private.running_node()))
+    entry = getattr(*private.BACKWARD_ENTRY)
+    monkeypatch.setattr(
+        *private.BACKWARD_ENTRY, lambda *a, **k: calls.append(a[3]) or entry(*a, **k)
+    )
+    y.backward(retain_graph=True)
+    assert (running, calls, private.running_node()) == ([y.grad_fn], [False], None)
