@@ -43,6 +43,8 @@ INLINE uint64_t add_longs(Longs lanes) {
     return total;
 }
 
+INLINE Doubles magnitude(Doubles x) { return (Doubles)((Longs)x & INT64_MAX); }
+
 INLINE bool all_finite(Doubles lanes) {
     double total = 0;
     for (int i = 0; i < HALF; i++) total += lanes[i];
@@ -57,7 +59,7 @@ INLINE bool measure_as(const void *values, Dtype dtype, bool careful, const Proj
     Longs hash = {0};
     Ints neg_inf = {0}, pos_inf = {0}, nan = {0};
     Floats min = LOAD(Floats, lanes->min), max = LOAD(Floats, lanes->max);
-    Doubles sum[2] = {{0}}, abs_sum[2] = {{0}}, square_sum[2] = {{0}}, sketch[SKETCH / HALF];
+    Doubles sum = {0}, abs_sum = {0}, square_sum[2] = {{0}}, sketch[SKETCH / HALF];
     const char *upcoming = (const char *)values + PREFETCH_BYTES;
 
     /* Seen as rows of SKETCH values, the block is read a column of vectors at a time, so that
@@ -84,13 +86,13 @@ INLINE bool measure_as(const void *values, Dtype dtype, bool careful, const Proj
             max = greater(poison(bits, skipped), max);
 
             Floats finite = (Floats)clear(bits, skipped);
-            for (int half = 0; half < 2; half++) {
-                Doubles x = widen(finite, half);
-                sum[half] += x;
-                abs_sum[half] += (Doubles)((Longs)x & INT64_MAX);
-                square_sum[half] += x * x;
-                projected[half] += x * LOAD(Doubles, projection->signs + at + half * HALF);
-            }
+            Doubles low = widen(finite, 0), high = widen(finite, 1);
+            sum += low + high;
+            abs_sum += magnitude(low) + magnitude(high);
+            square_sum[0] += low * low;
+            square_sum[1] += high * high;
+            projected[0] += low * LOAD(Doubles, projection->signs + at);
+            projected[1] += high * LOAD(Doubles, projection->signs + at + HALF);
         }
         sketch[column / HALF] = projected[0];
         sketch[column / HALF + 1] = projected[1];
@@ -103,8 +105,8 @@ INLINE bool measure_as(const void *values, Dtype dtype, bool careful, const Proj
     STORE(Ints, lanes->nan_count) += nan;
     STORE(Floats, lanes->min) = min;
     STORE(Floats, lanes->max) = max;
-    STORE(Doubles, lanes->sum) += sum[0] + sum[1];
-    STORE(Doubles, lanes->abs_sum) += abs_sum[0] + abs_sum[1];
+    STORE(Doubles, lanes->sum) += sum;
+    STORE(Doubles, lanes->abs_sum) += abs_sum;
     STORE(Doubles, lanes->square_sum) += square_sum[0] + square_sum[1];
     for (int v = 0; v < SKETCH / HALF; v++)
         STORE(Doubles, projection->buckets + v * HALF) += sketch[v] * projection->sign;

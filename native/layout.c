@@ -32,12 +32,15 @@ bool layout_is_dense(const Layout *layout) {
     return layout->dims == 1 && layout->strides[0] == layout->item_size;
 }
 
-static const char *address_of(const Layout *layout, size_t position) {
+/* Returns the address of a logical position, and leaves its coordinates in `index`. */
+static const char *locate(const Layout *layout, size_t position, size_t *index) {
     const char *at = layout->data;
     for (int dim = layout->dims - 1; dim > 0; dim--) {
-        at += position % layout->sizes[dim] * layout->strides[dim];
+        index[dim] = position % layout->sizes[dim];
         position /= layout->sizes[dim];
+        at += index[dim] * layout->strides[dim];
     }
+    index[0] = position;
     return at + position * layout->strides[0];
 }
 
@@ -55,24 +58,35 @@ static void copy_run(char *out, const char *in, size_t count, size_t stride, siz
 }
 
 void layout_gather(const Layout *layout, size_t first, size_t count, void *out) {
-    size_t row_size = layout->sizes[layout->dims - 1], stride = layout->strides[layout->dims - 1];
-    char *next = out;
-    for (size_t at = first, end = first + count; at < end;) {
-        size_t run = row_size - (at == first ? at % row_size : 0);
-        if (run > end - at) run = end - at;
-        copy_run(next, address_of(layout, at), run, stride, layout->item_size);
+    int last = layout->dims - 1;
+    size_t index[MAX_DIMS];
+    const char *at = locate(layout, first, index);
+
+    for (char *next = out;;) {
+        size_t run = layout->sizes[last] - index[last];
+        if (run > count) run = count;
+        copy_run(next, at, run, layout->strides[last], layout->item_size);
+        if (!(count -= run)) return;
         next += run * layout->item_size;
-        at += run;
+
+        /* On to the next row as an odometer turns: dividing for each row costs more than its copy. */
+        int dim = last;
+        do {
+            at -= index[dim] * layout->strides[dim];
+            index[dim--] = 0;
+        } while (index[dim] + 1 == layout->sizes[dim]);
+        index[dim]++;
+        at += layout->strides[dim];
     }
 }
 
 uint64_t layout_probe(const Layout *layout, size_t samples) {
     uint64_t probe = mix(layout->count * DTYPE_COUNT + layout->dtype);
     /* An odd step, so that the samples do not all fall in one column. */
-    size_t step = layout->count / samples | 1;
+    size_t step = layout->count / samples | 1, index[MAX_DIMS];
     for (size_t at = step / 2; at < layout->count; at += step) {
         uint64_t bits = 0;
-        copy_run((char *)&bits, address_of(layout, at), 1, 0, layout->item_size);
+        copy_run((char *)&bits, locate(layout, at, index), 1, 0, layout->item_size);
         probe += mix(bits ^ at << 32);
     }
     return probe;

@@ -23,7 +23,7 @@ void layout_add_dim(Layout *, size_t size, size_t stride);
 
 bool layout_is_dense(const Layout *);
 
-/* Copies `count` values from logical position `first` on. */
+/* Copies `count` values, at least one, from logical position `first` on. */
 void layout_gather(const Layout *, size_t first, size_t count, void *out);
 
 /* A hash of up to `samples` values spread over the tensor: unequal probes prove a difference. */

@@ -65,7 +65,7 @@ def rows(folder, table="tensors", **wanted):
     return [row for row in found if all(row[key] == value for key, value in wanted.items())]
 
 
-def column(folder, name, table="ops", **wanted):
+def column(folder, name, table="ops", /, **wanted):
     return [row[name] for row in rows(folder, table, **wanted)]
 
 

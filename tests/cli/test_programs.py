@@ -153,7 +153,7 @@ for model in (torch.nn.parallel.DistributedDataParallel(replicated), sharded, sp
         output = model(TOKENS if model is split else TOKENS[rank:rank + 1])
         output.square().sum().backward()
     gradients = [p.grad for p in model.parameters()]
-    results.append([t.to_local() if hasattr(t, "to_local") else t + 0 for t in [output, *gradients]])
+    results.append([getattr(t, "to_local", t.clone)() for t in [output, *gradients]])
 torch.save(results, f"{sys.argv[1]}-{rank}.pt")
 dist.destroy_process_group()
 """)

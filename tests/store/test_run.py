@@ -102,7 +102,7 @@ def test_module_names_steer_no_file(tmp_path):
         (lambda run: run.tensor("haed"), 'no tensor has path "haed"; the closest is "head"'),
         (lambda run: run.tensor("head", index=3), 'no tensor of "head" has index "3"'),
         (lambda run: run.tensor("head", round=9), "rank 0 recorded nothing in round 9"),
-        (lambda run: run.tensor("head"), 'statistics only; record with task="tensor"'),
+        (lambda run: run.tensor("head"), 'were not stored; record with task="tensor"'),
         (lambda run: run.table("tensor"), 'no table "tensor"; use one of tensors, ops'),
     ],
 )

@@ -24,7 +24,6 @@ DTYPE_CODES = {
     torch.uint8: 8,
     torch.bool: 8,
 }
-_ITEM_SIZES = (4, 2, 2, 8, 8, 4, 2, 1, 1)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 ISA = chosen_isa()
@@ -57,8 +56,11 @@ def memory_of(tensor: torch.Tensor) -> Memory | None:
         memory = address, code, tensor.shape, tensor.stride()
     except RuntimeError:  # Sparse, nested, mkldnn and vmapped tensors lack one of these.
         return None
-    # FSDP and offloading free a tensor's storage and leave its shape.
-    return memory if address > tensor.storage_offset() * _ITEM_SIZES[code] else None
+    # FSDP and offloading free a tensor's storage and leave its shape; its address is then just
+    # its offset, and no offset reaches a terabyte.
+    if address >> 40 or address > tensor.storage_offset() * tensor.itemsize or not tensor.numel():
+        return memory
+    return None
 
 
 def address_of(tensor: torch.Tensor) -> int:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -95,12 +95,15 @@ def _cache_parts(cache: Any, layer: int | None) -> Iterable[tuple[str, Any]]:
 
 
 def module_inputs(unit: Unit, args: Args, kwargs: Kwargs) -> Contents:
-    module = unit.module()
-    contents = Contents(itertools.chain(_named(type(module), args), kwargs.items()))
+    names = unit.argument_names
+    if len(args) > len(names):
+        names += tuple(map(str, range(len(names), len(args))))
+    named = zip(names, args, strict=False)
+    contents = Contents(itertools.chain(named, kwargs.items()) if kwargs else named)
     # Every block is handed the whole cache. It is listed for the root, and for the attention
     # that owns a layer of it; listing it everywhere would grow with the square of the depth.
     if contents.caches:
-        layer = getattr(module, "layer_idx", None)
+        layer = vars(unit.module()).get("layer_idx")
         if unit.parent is None or (isinstance(layer, int) and unit.level != "container"):
             contents.open_caches(None if unit.parent is None else layer)
     return contents
@@ -112,11 +115,12 @@ def outputs(result: Any) -> Contents:
     return contents
 
 
-def _named(cls: type, args: Args) -> Iterable[tuple[str, Any]]:
-    names = _positional_names(cls)
-    if len(args) > len(names):
-        names += tuple(map(str, range(len(names), len(args))))
-    return zip(names, args, strict=False)
+def output_tensors(result: Any) -> Sequence[tuple[str | None, Tensor]]:
+    return ((None, result),) if type(result) is Tensor else outputs(result).tensors
+
+
+def positional_names(module: Any) -> tuple[str, ...]:
+    return _positional_names(module.__class__)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -124,5 +128,5 @@ def _positional_names(cls: Any) -> tuple[str, ...]:
     try:
         parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
     except (TypeError, ValueError, AttributeError):
-        return ()
-    return tuple(p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL)
+        parameters = []
+    return tuple(p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL) or ("0",)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opscope.ops.op import Args, Kwargs, Op
+from opscope.ops.position import Positions
 from opscope.torch_private import (
     ObservingMode,
     Operator,
@@ -67,11 +68,13 @@ def _describe(operator: Operator) -> Kernel:
 
 
 class KernelMode(ObservingMode):
-    """Reports each kernel as part of the module op that `find_module` says is running."""
+    """Reports each kernel as part of the running module or, outside any, of `find_holder()`."""
 
-    def __init__(self, find_module: Callable[[], Op | None]) -> None:
+    def __init__(
+        self, positions: Positions, find_holder: Callable[[], Op | None] | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._find_module = find_module
+        self._positions, self._find_holder = positions, find_holder
 
     def __torch_dispatch__(
         self, func: Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -81,22 +84,26 @@ class KernelMode(ObservingMode):
         if kernel.decomposition is not None and not types and not _any_nested(args):
             return self._decompose(kernel.decomposition, args, kwargs)
 
-        module = None if kernel.ignored else self._find_module()
-        observer = module.round.observer if module is not None else None
-        if module is None or observer is None or not observer.kernels:
+        module = self._positions.here.op or (self._find_holder and self._find_holder())
+        observer = module.round.observer if module else None
+        if not module or observer is None or not observer.kernels or kernel.ignored:
             return kernel.run(*args, **kwargs)
 
         op = _kernel_op(module, kernel)
         try:
-            observer.enter(op, args, kwargs)
+            observer.enter_kernel(op, kernel, args, kwargs)
         except Exception as fault:
             op.round.fail(fault)
+            return kernel.run(*args, **kwargs)
         try:
             result = kernel.run(*args, **kwargs)
         except BaseException as error:
             op.round.report_exit(op, None, error)
             raise
-        op.round.report_exit(op, result, None)
+        try:
+            observer.exit_kernel(op, kernel, result)
+        except Exception as fault:
+            op.round.fail(fault)
         return result
 
     def _decompose(self, decomposition: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -121,7 +128,7 @@ def _kernel_op(module: Op, kernel: Kernel) -> Op:
         position = module.kernels_run
         module.kernels_run += 1
     call = round.next_call(phase, (unit, kernel.name))
-    return Op(round, unit, phase, call, module.execution, module, kernel.name, kernel, position)
+    return Op(round, unit, phase, call, module.execution, module, kernel.name, position)
 
 
 def _any_nested(args: Args) -> bool:

@@ -1,11 +1,12 @@
 """Shows one round to several observers, and keeps count of the time that they take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
 
 from torch import Tensor
 
+from opscope.ops.dispatch import Kernel
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.unit import Unit
@@ -22,15 +23,19 @@ class Fanout(Observer):
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         for observer in self._audience(op):
-            start_ns = monotonic_ns()
-            observer.enter(op, args, kwargs)
-            op.round.overhead_ns += monotonic_ns() - start_ns
+            _timed(observer.enter, op, args, kwargs)
 
     def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
         for observer in reversed(self._audience(op)):
-            start_ns = monotonic_ns()
-            observer.exit(op, result, error)
-            op.round.overhead_ns += monotonic_ns() - start_ns
+            _timed(observer.exit, op, result, error)
+
+    def enter_kernel(self, op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
+        for observer in self._audience(op):
+            _timed(observer.enter_kernel, op, kernel, args, kwargs)
+
+    def exit_kernel(self, op: Op, kernel: Kernel, result: Any) -> None:
+        for observer in reversed(self._audience(op)):
+            _timed(observer.exit_kernel, op, kernel, result)
 
     def parameters_to_follow(self, unit: Unit) -> Sequence[tuple[str, Tensor]] | None:
         answers = [observer.parameters_to_follow(unit) for observer in self._of_backward]
@@ -53,3 +58,9 @@ class Fanout(Observer):
         if op.kernel is None:
             return self._observers
         return [o for o in self._of_kernels if o.backward or op.phase != "backward"]
+
+
+def _timed(method: Callable[..., None], op: Op, *arguments: Any) -> None:
+    start_ns = monotonic_ns()
+    method(op, *arguments)
+    op.round.overhead_ns += monotonic_ns() - start_ns

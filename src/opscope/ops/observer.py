@@ -9,6 +9,7 @@ from opscope.ops.unit import Unit
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from opscope.ops.dispatch import Kernel
     from opscope.ops.round import Round
 
 
@@ -22,10 +23,16 @@ class Observer:
     backward = False
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        """A module or a kernel is about to run."""
+        """A module is about to run."""
 
     def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
-        """It has returned, or raised."""
+        """A module has returned, or any op has raised."""
+
+    def enter_kernel(self, op: Op, kernel: "Kernel", args: Args, kwargs: Kwargs) -> None:
+        """A kernel is about to run."""
+
+    def exit_kernel(self, op: Op, kernel: "Kernel", result: Any) -> None:
+        """It has returned."""
 
     def parameters_to_follow(self, unit: Unit) -> "Sequence[tuple[str, Tensor]] | None":
         """Name the parameters whose gradients are wanted, or return None to skip the module."""

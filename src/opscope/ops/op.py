@@ -8,7 +8,6 @@ from opscope.ops.identity import Phase
 from opscope.ops.unit import Unit
 
 if TYPE_CHECKING:
-    from opscope.ops.dispatch import Kernel
     from opscope.ops.round import Round
 
 Args = tuple[Any, ...]
@@ -24,9 +23,8 @@ class Op:
     # How often the module had run before; a kernel or a backward op has its module's count.
     execution: int
     parent: "Op | None"
-    # These three are for kernels. `position` counts the kernels of one call of the module.
+    # These two are for kernels. `position` counts the kernels of one call of the module.
     kernel: str | None = None
-    operator: "Kernel | None" = None
     position: int = 0
     # These two are for modules.
     kernels_run: int = 0

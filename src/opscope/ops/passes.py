@@ -54,7 +54,7 @@ class Passes:
         running = BackwardPass(self.trails.nearest_first(), builds_graph)
         self._by_caller[threading.get_ident()] = running
         if running.watches_kernels:
-            push_mode(KernelMode(lambda: self._positions.here.op or running.holder_of_kernel()))
+            push_mode(KernelMode(self._positions, running.holder_of_kernel))
         try:
             return inner(*args, **kwargs)
         finally:

@@ -106,7 +106,7 @@ class Tracker:
         result = None
         here.round = round
         if watch_kernels:
-            push_mode(KernelMode(lambda: here.op))
+            push_mode(KernelMode(self._positions))
         try:
             result = self._call_any(here, round, module, args, kwargs)
             return result

@@ -5,6 +5,7 @@ import weakref
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from opscope.ops.arguments import positional_names
 from opscope.ops.layers import assign_layers
 from opscope.ops.round import Rounds
 from opscope.ops.unit import Unit
@@ -61,6 +62,7 @@ class Tree:
             unit = self._by_path.setdefault(path, Unit(path, "", parent, weakref.ref(module)))
             unit.module, unit.type_name = weakref.ref(module), type_name_of(module)
             unit.callable, unit.compiled = has_forward(module), any(map(is_compiled, chain))
+            unit.argument_names = positional_names(module)
             units[id(module)] = unit
             wrappers.update((id(wrapper), unit) for wrapper in wrapping)
             references.extend(map(self._forget_on_death, chain))

@@ -16,6 +16,8 @@ class Unit:
     # A weak reference to the module, wrappers stripped: a model must be free to die.
     module: Callable[[], Any] = lambda: None
     children: "list[Unit]" = field(default_factory=list)
+    # What `forward` calls its positional arguments; there is always a first.
+    argument_names: tuple[str, ...] = ("0",)
     callable: bool = True
     compiled: bool = False
     level: Level = "module"

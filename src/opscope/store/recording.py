@@ -107,10 +107,13 @@ def _reason(error: Exception) -> str:
 
 
 _recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
+_inherited_writers: list[RunWriter | None] = []
 
 
 def _leave_parents_files() -> None:
     for recording in _recordings:
+        # Kept alive: collecting its Parquet writers would write to files that are the parent's.
+        _inherited_writers.append(recording._writer)
         recording._reset()
 
 

@@ -141,7 +141,7 @@ class Run:
         if row["payload"] is None and row["note"]:
             raise InputError(f"{place} has no stored values ({row['note']})")
         if row["payload"] is None:
-            raise InputError(f'{place} has statistics only; record with task="tensor" or "all"')
+            raise InputError(f'{place}: its values were not stored; record with task="tensor"')
         return torch.from_numpy(self._store.payload(row)).view(dtype).reshape(row["shape"])
 
     def _load_round(self, rank: int, round: int) -> None:

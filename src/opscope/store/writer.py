@@ -51,6 +51,8 @@ class RunWriter:
             for name, size_bytes in sizes.items():
                 self._streams[name].cut_back(size_bytes)
             raise
+        for name, batch in batches.items():
+            self._streams[name].twin.add(batch)
 
     def set_model(self, model: list[dict[str, Any]]) -> None:
         self._record["model"] = model

@@ -13,10 +13,8 @@ IN_FLIGHT = "in flight"
 
 class Blanks:
     def __init__(self) -> None:
+        self.in_use = False
         self._storages: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
-
-    def may_hold_any(self) -> bool:
-        return len(self._storages) > 0
 
     def of_input(self, kernel: Kernel, key: str, tensor: Tensor) -> str | None:
         """Say why an input cannot be read, or return None if it can."""
@@ -27,6 +25,7 @@ class Blanks:
             return self._storages.get(storage)
         # Any other kernel fills it, or uses what something that we cannot see has put there.
         reason = self._storages.pop(storage, None)
+        self.in_use = len(self._storages) > 0
         fills = kernel.is_collective or key.partition(".")[0] in kernel.writes
         return reason if kernel.is_wait or fills else None
 
@@ -37,5 +36,6 @@ class Blanks:
         if kernel.is_collective and not kernel.name.startswith("_c10d_functional"):
             return IN_FLIGHT  # Its end is no kernel, so we could not tell when to forget it.
         if kernel.allocates_only or kernel.is_collective:
+            self.in_use = True
             self._storages[storage] = UNINITIALISED if kernel.allocates_only else IN_FLIGHT
         return self._storages.get(storage)

@@ -122,6 +122,7 @@ class ParameterViews:
         self, book: ParameterBook, reader: TensorReader, tensors: Iterable[Tensor]
     ) -> None:
         self._book, self._reader = book, reader
+        self._armed: dict[int, _Sighting] = {}
         by_start = {start: tensor for tensor in tensors if (start := address_of(tensor))}
         self._starts = sorted(by_start)
         self._ends = [start + by_start[start].nbytes for start in self._starts]
@@ -130,6 +131,13 @@ class ParameterViews:
     def read(self, tensor: Tensor, store: bool) -> Reading:
         memory = memory_of(tensor)
         address = memory[0] if memory else address_of(tensor)
+        # A linear layer shows its weight three times. After the first, only the wire is asked.
+        armed = self._armed.get(address)
+        if armed and armed.wire and armed.wire.is_intact(tensor):
+            if memory == armed.place:
+                return armed.reading
+            if memory in armed.views:
+                return armed.views[memory]
         position = bisect.bisect_right(self._starts, address) - 1
         if position >= 0 and address < self._ends[position]:
             reading = self._read_view(position, tensor, memory, store)
@@ -145,6 +153,7 @@ class ParameterViews:
         if whole is None:
             return None
         sighting = self._book.sight(parameter, whole, self._reader, store)
+        self._armed[start] = sighting
         place = _place_of(tensor, memory)
         if place == sighting.place:
             return sighting.reading

@@ -81,19 +81,20 @@ class TensorReader:
         self._deferred: list[Deferred] = []
         self._deferred_bytes = 0
 
-    def read(self, tensor: Tensor, store: bool, memo: Memo | None = None) -> Reading:
-        return self.read_at(tensor, memory_of(tensor), store, memo or self.memo)
+    def read(self, tensor: Tensor, store: bool) -> Reading:
+        return self.read_at(tensor, memory_of(tensor), store, self.memo)
 
     def read_at(self, tensor: Tensor, memory: Memory | None, store: bool, memo: Memo) -> Reading:
         if memory is None:
             with unobserved():
                 return self._read_unusual(tensor, store, memo)
-        summary = strided.summarise(*memory, self._threads, memo.summaries)
-        kind = kind_of(tensor.dtype, memory[2])
+        address, code, shape, strides = memory
+        summary = strided.summarise(address, code, shape, strides, self._threads, memo.summaries)
+        kind = kind_of(tensor.dtype, shape)
         if not store:
             return kind, summary, None
         payload = memo.payloads.get((summary, kind.dtype))
-        if payload is None:
+        if payload is None and 0 not in shape:
             payload = self._store(strided.gather(*memory), kind, summary, memo)
         return kind, summary, payload
 

@@ -1,6 +1,5 @@
 """Records the selected ops of one round, and of its backward passes."""
 
-import itertools
 import threading
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -9,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from torch import Tensor
 
-from opscope.ops.arguments import Contents, module_inputs, outputs
-from opscope.ops.dispatch import Kernel
+from opscope.ops.arguments import Keyed, module_inputs, output_tensors
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.round import Round
@@ -19,18 +17,14 @@ from opscope.ops.source import caller_source
 from opscope.ops.unit import Unit
 from opscope.store.schema import SCHEMAS
 from opscope.torch_private import unobserved
-from opscope.values.blanks import Blanks
-from opscope.values.ownership import all_parameters, parameters_of
-from opscope.values.parameters import ParameterViews
+from opscope.values.kernel_recorder import KernelRecorder
+from opscope.values.ownership import parameters_of
 from opscope.values.plan import Plan
-from opscope.values.reading import Memo, TensorReader, unread
-from opscope.values.rows import Rows
+from opscope.values.reading import Memo, TensorReader
+from opscope.values.rows import Rows, op_numbers
 
 if TYPE_CHECKING:
     from opscope.values.dump import Dump
-
-_Tensors = Sequence[tuple[str | None, Tensor]]
-_op_numbers = itertools.count()
 
 
 class RoundRecorder(Observer):
@@ -41,15 +35,13 @@ class RoundRecorder(Observer):
         self._writer = dump.recording.writer()
         self._book, self._scalars = dump.parameter_book(self._writer), dump.scalars
         self._reader = TensorReader(self._writer.payloads)
-        self._views: ParameterViews | None = None
-        self._blanks = Blanks()
         self._rows = Rows()
-        self._running: dict[Op, int] = {}
+        self._start_kernels()
         self._round_row: dict[str, Any] | None = {
             "root": self._root.path,
             "round": round.number,
             "rank": self._writer.rank,
-            "first_op": next(_op_numbers),
+            "first_op": next(op_numbers),
             "stage": "prefill",
             "device": device_number(round.device_of(self._root)),
             "thread": threading.current_thread().name,
@@ -58,51 +50,52 @@ class RoundRecorder(Observer):
         }
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        if op.operator is not None:
-            if self._plan.takes(op):
-                self._enter_kernel(op, op.operator, args, kwargs)
-            return
         if op.unit is self._root and self._round_row and _continues_sequence(op.unit, args, kwargs):
             self._round_row["stage"] = "decode"
-        if self._plan.takes(op):
+        if not self._plan.takes(op):
+            return
+        tensors: Keyed
+        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:  # Most calls, made cheap.
+            tensors, scalars = [(op.unit.argument_names[0], args[0])], []
+        else:
             inputs = module_inputs(op.unit, args, kwargs)
-            arguments = self._scalars.of_module(op.unit, inputs.scalars)
-            number = self._add_op(op, op.unit.type_name, arguments, caller_source())
-            self._add_tensors(number, "input", inputs.tensors)
+            tensors, scalars = inputs.tensors, inputs.scalars
+        arguments = self._scalars.of_module(op.unit, scalars)
+        number = self._rows.add_op(op, op.unit.type_name, arguments, caller_source(skip=2))
+        self._add_tensors(number, "input", tensors)
 
     def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
-        number = self._running.pop(op, None)
+        number = self._rows.running.pop(op, None)
         if number is None:
             return
         if error is not None:
             self._rows.errors[number] = ascii(error)[:1000]
-        tensors: _Tensors = [(None, result)] if type(result) is Tensor else outputs(result).tensors
-        if op.operator is not None:
-            self._add_kernel_outputs(number, op.operator, tensors)
+        if op.kernel is not None:
             return
         # Only now is it known which submodules run, and has a lazy module got its parameters.
         store = self._plan.stores_modules
         for index, (name, parameter) in enumerate(parameters_of(op.unit, self._plan.may_take)):
             reading = self._book.read(parameter, self._reader, store)
             self._rows.tensors += (number, "parameter", index, name, *reading)
-        self._add_tensors(number, "output", tensors)
+        self._add_tensors(number, "output", output_tensors(result))
 
     def parameters_to_follow(self, unit: Unit) -> Sequence[tuple[str, Tensor]] | None:
         return parameters_of(unit, self._plan.may_take) if self._plan.may_take(unit) else None
 
     def gradient(self, op: Op, role: str, index: int, key: str, gradient: Tensor) -> None:
-        if op not in self._running:
+        if op not in self._rows.running:
             if not self._plan.takes(op):
                 return
-            self._add_op(op, op.unit.type_name, "{}", None)
+            self._rows.add_op(op, op.unit.type_name, "{}", None)
         reading = self._reader.read(gradient, self._plan.stores_modules)
-        self._rows.tensors += (self._running[op], role, index, key or None, *reading)
+        self._rows.tensors += (self._rows.running[op], role, index, key or None, *reading)
 
     def commit(self) -> None:
         rows, self._rows = self._rows, Rows()
         self._reader.settle()
         # Parameters may be updated or moved before this round's next commit.
-        self._reader.memo, self._views, self._running = Memo(), None, {}
+        self._reader.memo = Memo()
+        self._start_kernels()
         batches = {}
         if rows.ops:
             batches = rows.to_batches(self._number, self._writer.rank, self._reader.has_deferred)
@@ -114,55 +107,21 @@ class RoundRecorder(Observer):
     def abort(self, error: Exception) -> None:
         self._dump.recording.abort(error)
 
-    def _add_op(self, op: Op, type_name: str, arguments: str, source: str | None) -> int:
-        running, parent = self._running, op.parent
-        while parent is not None and parent not in running:
-            parent = parent.parent
-        number = running[op] = next(_op_numbers)
-        self._rows.ops += (
-            number,
-            None if parent is None else running[parent],
-            op.unit.path,
-            op.kernel,
-            op.phase,
-            op.call,
-            type_name,
-            op.id,
-            op.execution,
-            arguments,
-            source,
-        )
-        return number
+    def _start_kernels(self) -> None:
+        if self.kernels:
+            recorder = KernelRecorder(
+                self._plan, self._rows, self._reader, self._scalars, self._book
+            )
+            # Bound directly, since there are thousands of kernels to a round.
+            self.enter_kernel = recorder.enter  # type: ignore[method-assign]
+            self.exit_kernel = recorder.exit  # type: ignore[method-assign]
 
-    def _add_tensors(self, number: int, role: str, tensors: _Tensors) -> None:
+    def _add_tensors(
+        self, number: int, role: str, tensors: Sequence[tuple[str | None, Tensor]]
+    ) -> None:
         rows, read, store = self._rows.tensors, self._reader.read, self._plan.stores_modules
         for index, (key, tensor) in enumerate(tensors):
             rows += (number, role, index, key, *read(tensor, store))
-
-    def _enter_kernel(self, op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
-        named = zip(kernel.argument_names, args, strict=False)
-        inputs = Contents(itertools.chain(named, kwargs.items()) if kwargs else named)
-        source = None if op.phase == "backward" else caller_source()
-        number = self._add_op(op, kernel.overload, self._scalars.of_kernel(inputs.scalars), source)
-
-        if self._views is None:
-            self._views = ParameterViews(self._book, self._reader, all_parameters(self._root))
-        rows, read, store = self._rows.tensors, self._views.read, self._plan.stores_kernels
-        any_blank = self._blanks.may_hold_any()
-        for index, (key, tensor) in enumerate(inputs.tensors):
-            blank = any_blank and self._blanks.of_input(kernel, key, tensor)
-            reading = unread(tensor, blank) if blank else read(tensor, store)
-            rows += (number, "input", index, key, *reading)
-
-    def _add_kernel_outputs(self, number: int, kernel: Kernel, tensors: _Tensors) -> None:
-        # Only a view can be a parameter's; one that a kernel has written to must be read afresh.
-        read = self._views.read if kernel.is_view and self._views else self._reader.read
-        rows, store = self._rows.tensors, self._plan.stores_kernels
-        any_blank = kernel.allocates_only or kernel.is_collective or self._blanks.may_hold_any()
-        for index, (key, tensor) in enumerate(tensors):
-            blank = any_blank and self._blanks.of_output(kernel, tensor)
-            reading = unread(tensor, blank) if blank else read(tensor, store)
-            rows += (number, "output", index, key, *reading)
 
 
 def _continues_sequence(root: Unit, args: Args, kwargs: Kwargs) -> bool:

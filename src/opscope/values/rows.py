@@ -1,5 +1,6 @@
 """Collects a round's rows as cheaply as possible, and turns them into Arrow batches."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opscope.kernels.summary import SKETCH_SIZE, statistics
+from opscope.ops.op import Op
 from opscope.store.schema import SCHEMAS
 from opscope.values.reading import Deferred, Kind
 
-OP_FIELDS = (
+_OP_FIELDS = (
     "op",
     "parent",
     "path",
@@ -27,6 +29,8 @@ TENSOR_FIELDS = ("op", "role", "index", "key", "kind", "summary", "payload")
 _KIND_FIELDS = ("dtype", "shape", "device", "note", "view")
 _OPS, _TENSORS = SCHEMAS["ops"], SCHEMAS["tensors"]
 
+op_numbers = itertools.count()
+
 
 class Rows:
     """Rows lie end to end in flat lists. A tuple for each would keep the garbage collector busy."""
@@ -35,18 +39,40 @@ class Rows:
         self.ops: list[Any] = []
         self.tensors: list[Any] = []
         self.errors: dict[int, str] = {}
+        # The number of each op that has a row and has not ended.
+        self.running: dict[Op, int] = {}
+
+    def add_op(self, op: Op, type_name: str, arguments: str, source: str | None) -> int:
+        running, parent = self.running, op.parent
+        while parent is not None and parent not in running:
+            parent = parent.parent
+        number = running[op] = next(op_numbers)
+        self.ops += (
+            number,
+            None if parent is None else running[parent],
+            op.unit.path,
+            op.kernel,
+            op.phase,
+            op.call,
+            type_name,
+            op.id,
+            op.execution,
+            arguments,
+            source,
+        )
+        return number
 
     def to_batches(self, round: int, rank: int, has_deferred: bool) -> dict[str, pa.RecordBatch]:
         ops = self._op_batch(round, rank)
         return {"tensors": self._tensor_batch(ops, has_deferred), "ops": ops}
 
     def _op_batch(self, round: int, rank: int) -> pa.RecordBatch:
-        columns = _columns(self.ops, OP_FIELDS)
+        columns = _columns(self.ops, _OP_FIELDS)
         count = len(columns["op"])
         columns |= {
             "round": np.full(count, round),
             "rank": np.full(count, rank),
-            "error": list(map(self.errors.get, columns["op"])),
+            "error": list(map(self.errors.get, columns["op"])) if self.errors else pa.nulls(count),
         }
         return pa.record_batch([pa.array(columns[f.name], f.type) for f in _OPS], _OPS)
 

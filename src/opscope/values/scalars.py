@@ -1,6 +1,8 @@
 """An op's scalar arguments, as JSON."""
 
+import functools
 import json
+import marshal
 import math
 import operator
 from typing import Any
@@ -16,19 +18,17 @@ class ScalarEncoder:
     """Remembers its answers: a model repeats the same few arguments in every round."""
 
     def __init__(self) -> None:
-        self._encoded: dict[str, str] = {}
+        self._encoded: dict[bytes | str, str] = {}
         self._attributes: dict[Unit, tuple[list[str], list[Any], str]] = {}
 
-    def of_kernel(self, scalars: Keyed) -> str:
-        if not scalars:
-            return "{}"
-        key = repr(scalars)  # Unlike the values, it is hashable and tells 1 from 1.0 and True.
-        if key not in self._encoded:
+    def of_arguments(self, scalars: Keyed) -> str:
+        key = _key_of(scalars)
+        encoded = self._encoded.get(key)
+        if encoded is None:
             if len(self._encoded) > _MAX_REMEMBERED:
                 self._encoded = {}
-            self._encoded[key] = encoded = _to_json(scalars)
-            return encoded
-        return self._encoded[key]
+            encoded = self._encoded[key] = _to_json(scalars)
+        return encoded
 
     def of_module(self, unit: Unit, scalars: Keyed) -> str:
         """Join the module's attributes, such as `eps`, and the arguments of this call."""
@@ -41,11 +41,20 @@ class ScalarEncoder:
             self._attributes[unit] = names, values, encoded
         if not scalars:
             return encoded
-        key = encoded + repr(scalars)
-        if key not in self._encoded:
-            joined = json.loads(encoded) | json.loads(self.of_kernel(scalars))
-            self._encoded[key] = json.dumps(joined, separators=(",", ":"))
-        return self._encoded[key]
+        return _joined(encoded, self.of_arguments(scalars))
+
+
+def _key_of(scalars: Keyed) -> bytes | str:
+    """Unlike the values, the key is hashable, and tells 1 from 1.0 and True."""
+    try:
+        return marshal.dumps(scalars, 2)
+    except ValueError:  # A dtype, say. This way takes several times as long.
+        return repr(scalars)
+
+
+@functools.lru_cache(maxsize=_MAX_REMEMBERED)
+def _joined(attributes: str, arguments: str) -> str:
+    return json.dumps(json.loads(attributes) | json.loads(arguments), separators=(",", ":"))
 
 
 def _is_setting(name: str, value: Any) -> bool:
