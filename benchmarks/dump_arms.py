@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 16
+PLAIN_CALL = torch.nn.Module.__call__
 
 Forward = Callable[[torch.Tensor], object]
 Tool = Callable[[torch.nn.Module, Path], AbstractContextManager[Forward]]
@@ -79,50 +80,51 @@ PEERS: dict[str, Tool] = {
 }
 
 
-def seconds_of(forward: Forward, rounds: int) -> list[float]:
-    durations = []
-    for _ in range(rounds):
-        tokens = torch.randint(0, 40_000, (1, TOKENS))  # New values, as in real use.
-        start = time.perf_counter()
-        forward(tokens)
-        durations.append(time.perf_counter() - start)
-    return durations
+def seconds_of(forward: Forward) -> float:
+    tokens = torch.randint(0, 40_000, (1, TOKENS))  # New values, as in real use.
+    start = time.perf_counter()
+    forward(tokens)
+    return time.perf_counter() - start
+
+
+def plain_seconds_of(model: torch.nn.Module) -> float:
+    """Step around opscope, whose only hold on a forward is its wrapper of this one method."""
+    wrapped, torch.nn.Module.__call__ = torch.nn.Module.__call__, PLAIN_CALL
+    try:
+        return seconds_of(model)
+    finally:
+        torch.nn.Module.__call__ = wrapped
 
 
 def size_of(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
-def with_tool(tool: Tool, model: torch.nn.Module, rounds: int) -> tuple[float, float]:
-    """Return a round's seconds and bytes, after the first, with its share of closing the run."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with tool(model, folder) as forward:
-            seconds_of(forward, 1)
+def measure(name: str, rounds: int) -> dict[str, float]:
+    """Pair each round with a plain one: just before it or, for a peer, before its import."""
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+    earlier = [seconds_of(model) for _ in range(2 + (rounds if name in PEERS else 0))][2:]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        with (OURS | PEERS)[name](model, folder) as forward:
+            seconds_of(forward)  # The first round reads the weights.
             first_bytes = size_of(folder)
-            durations = seconds_of(forward, rounds)
-            later_bytes = size_of(folder) - first_bytes
+            pairs = [
+                (earlier.pop() if earlier else plain_seconds_of(model), seconds_of(forward))
+                for _ in range(rounds)
+            ]
             closing = time.perf_counter()
         closing_seconds = time.perf_counter() - closing
-    return statistics.median(durations) + closing_seconds / (rounds + 1), later_bytes / rounds
+        later_bytes = size_of(folder) - first_bytes
 
-
-def measure(name: str, blocks: int, rounds: int) -> dict[str, float]:
-    """Alternate plain and recorded blocks of rounds. A peer can only have the one block."""
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
-    seconds_of(model, 3)
-    ratios, plain = [], statistics.median(seconds_of(model, rounds))
-    for _ in range(blocks):
-        seconds, size_bytes = with_tool((OURS | PEERS)[name], model, rounds)
-        after = statistics.median(seconds_of(model, rounds)) if name in OURS else plain
-        ratios.append(2 * seconds / (plain + after))
-        plain = after
+    ratios = [(seconds + closing_seconds / rounds) / plain for plain, seconds in pairs]
+    low, middle, high = statistics.quantiles(ratios, n=4)
     return {
-        "ratio": statistics.median(ratios),
-        "lowest": min(ratios),
-        "highest": max(ratios),
-        "plain_ms": plain * 1e3,
-        "megabytes": size_bytes / 1e6,
+        "ratio": middle,
+        "low": low,
+        "high": high,
+        "plain_ms": statistics.median(plain for plain, _ in pairs) * 1e3,
+        "megabytes": max(later_bytes, 0) / rounds / 1e6,
     }
 
 
@@ -130,5 +132,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
-        result = measure(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+        result = measure(sys.argv[1], int(sys.argv[2]))
     print(f"\n{json.dumps(result)}")

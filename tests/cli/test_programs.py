@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import LAYERS, TOKENS, column, rows, toy
+from models import LAYERS, TOKENS, column, rows, stored, toy
 
 import opscope
 
@@ -272,3 +272,26 @@ def test_bad_input_exits_2_with_one_message(cli, script, words, message):
     done = cli(words[0], "--json", *words[1:], code=2)
     assert message in json.loads(done.stdout)["error"]
     assert done.stderr.count("\n") == 1
+
+
+def test_the_path_that_accelerators_take_records_the_same(cli, script, tmp_path):
+    name = script("""
+model = toy(width=192)
+for step in range(3):
+    model(TOKENS).sum().backward()
+    model.blocks[0].up.weight.data[5, 5] += step
+""")
+    tables = {}
+    for isa in ("portable", "torch"):
+        everything = ["--task=all", "--depth=kernel", "--backward", "--only=in:blocks.0.up"]
+        cli("dump", *everything, "-o", isa, name, env={"OPSCOPE_ISA": isa})
+        run = opscope.load_run(tmp_path / isa)
+        assert run.manifest["hardware"]["isa"] == isa
+        tables[isa] = [(row, stored(run, row)) for row in rows(run.folder)]
+    for (native, values), (fallback, same) in zip(*tables.values(), strict=True):
+        assert torch.equal(values, same)
+        assert (native["checksum"], native["max"]) == (fallback["checksum"], fallback["max"])
+        assert native["sketch"] == pytest.approx(fallback["sketch"], abs=1e-9)
+    weights = column(tmp_path / "torch", "payload", "tensors", role="parameter", name="weight")
+    assert weights[0] == weights[1] != weights[2]
+    assert "use one of" in cli("dump", name, env={"OPSCOPE_ISA": "sse9"}, code=2).stderr

@@ -90,6 +90,14 @@ class BackwardPass:
 
     def holder_of_kernel(self) -> Op | None:
         """Return the module op of a kernel that runs outside any module's call."""
+        try:
+            return self._find_holder()
+        except Exception as fault:
+            for trail in self._trails:
+                trail.round.fail(fault)
+            return None
+
+    def _find_holder(self) -> Op | None:
         origin = self.origin()
         if origin is None:
             return None

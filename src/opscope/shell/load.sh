@@ -13,7 +13,7 @@ _opscope_load() {
             *) value=${2-}; [ $# -gt 1 ] && shift ;;
         esac
         shift
-        case $value in "~/"*) value=$HOME/${value#"~/"} ;; esac
+        case $value in \~/*) value=$HOME/${value#??} ;; esac # The shell leaves ~ alone after "=".
         case $option in
             --output) output=$value ;;
             --config) config=$value ;;

@@ -1,5 +1,6 @@
 """A recording in progress. Whatever goes wrong in it ends the recording, never the model."""
 
+import contextlib
 import errno
 import multiprocessing
 import multiprocessing.util
@@ -16,6 +17,7 @@ import pyarrow as pa
 from opscope.errors import InputError
 from opscope.messages import say
 from opscope.store.budget import BudgetExceededError
+from opscope.store.manifest import MANIFEST
 from opscope.store.writer import RunWriter
 
 Batches = Mapping[str, pa.RecordBatch]
@@ -90,6 +92,10 @@ class Recording:
 
     def close(self, status: str = "complete") -> None:
         with self._lock:
+            # Notices belong in the run even if nothing else does.
+            if self._notices and not self.ended and (self.folder / MANIFEST).exists():
+                with contextlib.suppress(OSError):
+                    self.writer()
             self.ended = True
             if self._writer:
                 self._writer.close(status)
