@@ -26,9 +26,9 @@ def summarise(request):
         return np.frombuffer(record, SUMMARY)[0]
 
     if request.param != "torch":
-        _native.start(request.param)
+        _native.use_isa(request.param)
     yield run
-    _native.start(strided.ISA if strided.ISA != "torch" else usable_isas()[0])
+    _native.use_isa(strided.ISA if strided.ISA != "torch" else usable_isas()[0])
 
 
 def noise(*shape, seed=0):

@@ -1,4 +1,8 @@
+from collections.abc import Callable
+from typing import Any
+
 _Dims = tuple[int, ...]
+_Keyed = list[tuple[Any, Any]]
 
 def summarise(
     address: int,
@@ -20,5 +24,21 @@ def gather(address: int, dtype: int, shape: _Dims, strides: _Dims, /) -> bytes:
 def isas() -> list[str]:
     """List the instruction sets that this CPU can run, fastest first."""
 
-def start(isa: str, /) -> None:
-    """Choose the instruction set, and look for torch's OpenMP runtime."""
+def use_isa(isa: str, /) -> None:
+    """Choose among `isas()`."""
+
+def meet_torch(
+    plain_types: tuple[type, type], dtype_codes: dict[Any, int], address: Callable[[Any], int], /
+) -> None:
+    """Say what a tensor is, for the three functions below, and look for torch's OpenMP runtime."""
+
+def memory_of(tensor: Any, /) -> tuple[int, int, _Dims, _Dims] | None:
+    """Check that the kernels can read a tensor, and return their first four arguments."""
+
+def split_arguments(
+    names: tuple[str, ...], values: tuple[Any, ...], scalar_types: frozenset[Any], /
+) -> tuple[_Keyed, _Keyed] | None:
+    """Sort values into tensors and scalars (lists of ints too); None if any is something else."""
+
+def append_rows(tape: tuple[Any, ...], op: int, role: str, tensors: _Keyed, /) -> None:
+    """Read each tensor and add its row to the tape; see `Tape` in values/reading.py."""

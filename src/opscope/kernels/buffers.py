@@ -67,4 +67,4 @@ def summarise_bytes(data: NDArray[np.uint8], dtype: str) -> bytes:
 def _start() -> None:
     isa = chosen_isa()
     # There is no torch to fall back on here; the plainest loops stand in for it.
-    _native.start(_native.isas()[-1] if isa == "torch" else isa)
+    _native.use_isa(_native.isas()[-1] if isa == "torch" else isa)

@@ -1,4 +1,4 @@
-"""The native kernels on ordinary CPU tensors. Every pointer that reaches C is checked here."""
+"""The native kernels on ordinary CPU tensors. `memory_of` checks a tensor for the others."""
 
 import os
 
@@ -27,14 +27,16 @@ DTYPE_CODES = {
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 ISA = chosen_isa()
-_NATIVE_CODES = {} if ISA == "torch" else DTYPE_CODES
-if _NATIVE_CODES:
-    _native.start(ISA)
+if ISA != "torch":
+    _native.use_isa(ISA)
+_native.meet_torch(PLAIN_TYPES, {} if ISA == "torch" else DTYPE_CODES, read_only_address)
 
+memory_of = _native.memory_of
 summarise = _native.summarise
 probe = _native.probe
 gather = _native.gather
-
+split_arguments = _native.split_arguments
+append_rows = _native.append_rows
 
 _FIRST_PROCESS = os.getpid()
 
@@ -42,25 +44,6 @@ _FIRST_PROCESS = os.getpid()
 def thread_count() -> int:
     # OpenMP's threads do not survive a fork, and waiting for them would never end.
     return torch.get_num_threads() if os.getpid() == _FIRST_PROCESS else 1
-
-
-def memory_of(tensor: torch.Tensor) -> Memory | None:
-    """Describe the tensor to the native kernels, or return None if they cannot read it."""
-    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu or tensor.is_neg():
-        return None
-    code = _NATIVE_CODES.get(tensor.dtype)
-    if code is None:
-        return None
-    try:
-        address = read_only_address(tensor)
-        memory = address, code, tensor.shape, tensor.stride()
-    except RuntimeError:  # Sparse, nested, mkldnn and vmapped tensors lack one of these.
-        return None
-    # FSDP and offloading free a tensor's storage and leave its shape; its address is then just
-    # its offset, and no offset reaches a terabyte.
-    if address >> 40 or address > tensor.storage_offset() * tensor.itemsize or not tensor.numel():
-        return memory
-    return None
 
 
 def address_of(tensor: torch.Tensor) -> int:

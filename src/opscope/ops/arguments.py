@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -115,8 +115,8 @@ def outputs(result: Any) -> Contents:
     return contents
 
 
-def output_tensors(result: Any) -> Sequence[tuple[str | None, Tensor]]:
-    return ((None, result),) if type(result) is Tensor else outputs(result).tensors
+def output_tensors(result: Any) -> list[tuple[Any, Tensor]]:
+    return [(None, result)] if type(result) is Tensor else outputs(result).tensors
 
 
 def positional_names(module: Any) -> tuple[str, ...]:

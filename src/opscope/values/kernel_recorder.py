@@ -1,12 +1,9 @@
 """Records kernels. This is the dump's hottest code, so it spells out the common cases."""
 
-import itertools
 from typing import Any
 
-from torch import Tensor
-
-from opscope.kernels.strided import PLAIN_TYPES
-from opscope.ops.arguments import SCALAR_TYPES, Contents, Keyed, outputs
+from opscope.kernels.strided import append_rows, memory_of, split_arguments
+from opscope.ops.arguments import SCALAR_TYPES, Contents, Keyed, output_tensors
 from opscope.ops.dispatch import Kernel
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.source import caller_source
@@ -14,7 +11,7 @@ from opscope.values.blanks import Blanks
 from opscope.values.ownership import all_parameters
 from opscope.values.parameters import ParameterBook, ParameterViews
 from opscope.values.plan import Plan
-from opscope.values.reading import TensorReader, kind_of, unread
+from opscope.values.reading import Tape, TensorReader, kind_of, unread
 from opscope.values.rows import TENSOR_FIELDS, Rows
 from opscope.values.scalars import ScalarEncoder
 
@@ -36,69 +33,67 @@ class KernelRecorder:
         scalars: ScalarEncoder,
         book: ParameterBook,
     ) -> None:
-        self._takes, self._store = plan.takes, plan.stores_kernels
+        self._takes = plan.takes
         self._rows, self._reader, self._scalars, self._book = rows, reader, scalars, book
-        self._views: ParameterViews | None = None
+        self._tape = reader.tape(rows.tensors, plan.stores_kernels)
+        self._tape_with_parameters: Tape | None = None
         self._blanks = Blanks()
 
     def enter(self, op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
         if not self._takes(op):
             return
-        tensors, scalars = _split(kernel, args, kwargs)
+        names = kernel.argument_names
+        if kwargs:
+            names, args = (*names[: len(args)], *kwargs), (*args, *kwargs.values())
+        tensors, scalars = split_arguments(names, args, SCALAR_TYPES) or _split(names, args)
         number = self._rows.add_op(
             op,
             kernel.overload,
             self._scalars.of_arguments(scalars) if scalars else "{}",
             None if op.phase == "backward" else caller_source(skip=1),
         )
-        if self._views is None:
-            parameters = all_parameters(op.round.tree.root)
-            self._views = ParameterViews(self._book, self._reader, parameters)
-
-        rows, blanks = self._rows.tensors, self._blanks
-        for index, (key, tensor) in enumerate(tensors):
-            blank = blanks.in_use and blanks.of_input(kernel, key, tensor)
-            reading = unread(tensor, blank) if blank else self._views.read(tensor, self._store)
-            rows += (number, "input", index, key, *reading)
+        tape = self._tape_with_parameters or self._find_parameters(op)
+        if self._blanks.in_use:
+            blanks = [self._blanks.of_input(kernel, key, tensor) for key, tensor in tensors]
+            _append_unless_blank(tape, number, "input", tensors, blanks)
+        else:
+            append_rows(tape, number, "input", tensors)
 
     def exit(self, op: Op, kernel: Kernel, result: Any) -> None:
         number = self._rows.running.pop(op, None)
         if number is None:
             return
-        rows, blanks = self._rows.tensors, self._blanks
+        rows = self._rows.tensors
         if kernel.overload in _RESHAPES and rows[-_ROW] == number:
             kind, summary, payload = rows[-3:]
             if kind.note is None and kind.view is None:
-                kind = kind_of(result.dtype, result.shape, kind.device)
+                kind = kind_of(kind.torch_dtype, result.shape, kind.device)
                 rows += (number, "output", 0, None, kind, summary, payload)
                 return
 
         # Only a view can be a parameter's; one that a kernel has written to must be read afresh.
-        read = self._views.read if kernel.is_view and self._views else self._reader.read
-        may_be_blank = blanks.in_use or kernel.allocates_only or kernel.is_collective
-        if type(result) is Tensor and not may_be_blank:
-            rows += (number, "output", 0, None, *read(result, self._store))
-            return
-        for index, (key, tensor) in enumerate(outputs(result).tensors):
-            blank = may_be_blank and blanks.of_output(kernel, tensor)
-            reading = unread(tensor, blank) if blank else read(tensor, self._store)
-            rows += (number, "output", index, key or None, *reading)
-
-
-def _split(kernel: Kernel, args: Args, kwargs: Kwargs) -> tuple[Keyed, Keyed]:
-    tensors: Keyed = []
-    scalars: Keyed = []
-    named = zip(kernel.argument_names, args, strict=False)
-    for pair in itertools.chain(named, kwargs.items()) if kwargs else named:
-        value = pair[1]
-        kind = type(value)
-        if kind in PLAIN_TYPES:
-            tensors.append(pair)
-        # The schema allows no list that mixes numbers and tensors.
-        elif kind in SCALAR_TYPES or (kind is list and value and type(value[0]) is int):
-            scalars.append(pair)
+        tape = (self._tape_with_parameters if kernel.is_view else None) or self._tape
+        tensors = output_tensors(result)
+        if self._blanks.in_use or kernel.allocates_only or kernel.is_collective:
+            blanks = [self._blanks.of_output(kernel, tensor) for _, tensor in tensors]
+            _append_unless_blank(tape, number, "output", tensors, blanks)
         else:
-            contents = Contents((pair,))
-            tensors += contents.tensors
-            scalars += contents.scalars
-    return tensors, scalars
+            append_rows(tape, number, "output", tensors)
+
+    def _find_parameters(self, op: Op) -> Tape:
+        views = ParameterViews(self._book, self._reader, all_parameters(op.round.tree.root))
+        self._tape_with_parameters = views.divert(self._tape)
+        return self._tape_with_parameters
+
+
+def _split(names: tuple[str, ...], args: Args) -> tuple[Keyed, Keyed]:
+    contents = Contents(zip(names, args, strict=False))
+    return contents.tensors, contents.scalars
+
+
+def _append_unless_blank(
+    tape: Tape, number: int, role: str, tensors: Keyed, blanks: list[str | None]
+) -> None:
+    for index, ((key, tensor), blank) in enumerate(zip(tensors, blanks, strict=True)):
+        reading = unread(tensor, blank) if blank else tape.read_slowly(tensor, memory_of(tensor))
+        tape.rows.extend((number, role, index, key, *reading))

@@ -1,6 +1,9 @@
 """Reads and stores each parameter once, and again only when it has changed."""
 
+import array
 import bisect
+import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -11,7 +14,7 @@ from torch import Tensor
 from opscope.kernels import strided
 from opscope.kernels.strided import Memory, address_of, memory_of
 from opscope.torch_private import version_of
-from opscope.values.reading import Memo, Reading, TensorReader, kind_of
+from opscope.values.reading import Memo, Reading, Tape, TensorReader, kind_of
 from opscope.values.tripwire import Tripwire, arm
 
 # Up to this many values, checking the checksum at every use is cheap, and misses nothing.
@@ -128,8 +131,13 @@ class ParameterViews:
         self._ends = [start + by_start[start].nbytes for start in self._starts]
         self._parameters = [book.entry(by_start[start]) for start in self._starts]
 
-    def read(self, tensor: Tensor, store: bool) -> Reading:
-        memory = memory_of(tensor)
+    def divert(self, tape: Tape) -> Tape:
+        """Return a tape that leaves the parameters' memory to this."""
+        spans = array.array("Q", itertools.chain(*zip(self._starts, self._ends, strict=True)))
+        read = functools.partial(self._read, tape.payloads is not None)
+        return tape._replace(set_aside=spans.tobytes(), read_slowly=read)
+
+    def _read(self, store: bool, tensor: Tensor, memory: Memory | None) -> Reading:
         address = memory[0] if memory else address_of(tensor)
         # A linear layer shows its weight three times. After the first, only the wire is asked.
         armed = self._armed.get(address)

@@ -1,8 +1,9 @@
 """Reads a tensor: its summary and, if asked, a snapshot of its bytes."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ _MAX_DEFERRED_BYTES = 256 << 20
 class Kind:
     """All but the values. Few are distinct, so rows share them."""
 
+    torch_dtype: torch.dtype
     dtype: str
     shape: tuple[int, ...] | None
     device: str
@@ -38,7 +40,7 @@ def kind_of(
     view: tuple[int, ...] | None = None,
 ) -> Kind:
     shape = None if shape is None else tuple(shape)
-    return Kind(str(dtype).removeprefix("torch."), shape, str(device), note, view)
+    return Kind(dtype, str(dtype).removeprefix("torch."), shape, str(device), note, view)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +48,7 @@ class Memo:
     """Values that were met before, so that meeting them again costs less."""
 
     summaries: dict[int, bytes] = field(default_factory=dict)
-    payloads: dict[tuple[bytes, str], int] = field(default_factory=dict)
+    payloads: dict[tuple[bytes, torch.dtype], int] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -65,6 +67,18 @@ class Deferred:
 Reading = tuple[Kind, bytes | Deferred, int | Deferred | None]
 
 
+class Tape(NamedTuple):
+    """What `append_rows` needs to do `TensorReader.read` in C, wherever that is easy."""
+
+    rows: list[Any]
+    summaries: dict[int, bytes]
+    payloads: dict[tuple[bytes, torch.dtype], int] | None  # None if no values are stored
+    threads: int
+    set_aside: bytes  # ranges of addresses that `read_slowly` must see, as pairs of uint64
+    kind_of: Callable[[torch.dtype, tuple[int, ...]], Kind]
+    read_slowly: Callable[[Tensor, Memory | None], Reading]
+
+
 def unread(tensor: Tensor, note: str) -> Reading:
     shape = None if tensor.is_nested else tuple(map(int, tensor.shape))
     return kind_of(tensor.dtype, shape, tensor.device, note), UNREAD, None
@@ -81,6 +95,15 @@ class TensorReader:
         self._deferred: list[Deferred] = []
         self._deferred_bytes = 0
 
+    def tape(self, rows: list[Any], store: bool) -> Tape:
+        memo = self.memo
+
+        def read_slowly(tensor: Tensor, memory: Memory | None) -> Reading:
+            return self.read_at(tensor, memory, store, memo)
+
+        payloads = memo.payloads if store else None
+        return Tape(rows, memo.summaries, payloads, self._threads, b"", kind_of, read_slowly)
+
     def read(self, tensor: Tensor, store: bool) -> Reading:
         return self.read_at(tensor, memory_of(tensor), store, self.memo)
 
@@ -93,7 +116,7 @@ class TensorReader:
         kind = kind_of(tensor.dtype, shape)
         if not store:
             return kind, summary, None
-        payload = memo.payloads.get((summary, kind.dtype))
+        payload = memo.payloads.get((summary, tensor.dtype))
         if payload is None and 0 not in shape:
             payload = self._store(strided.gather(*memory), kind, summary, memo)
         return kind, summary, payload
@@ -145,7 +168,7 @@ class TensorReader:
         if snapshot is None:
             return
         kind, memo = deferred.kind, deferred.memo
-        deferred.payload = memo.payloads.get((deferred.summary, kind.dtype))
+        deferred.payload = memo.payloads.get((deferred.summary, kind.torch_dtype))
         # uint64 is summarised as float64, which cannot tell its large values apart.
         if deferred.payload is None or kind.dtype == "uint64":
             deferred.payload = self._store(
@@ -154,5 +177,5 @@ class TensorReader:
 
     def _store(self, snapshot: Snapshot, kind: Kind, summary: bytes, memo: Memo) -> int:
         payload = self._payloads.add(snapshot, kind.dtype, kind.shape or ())
-        memo.payloads[summary, kind.dtype] = payload
+        memo.payloads[summary, kind.torch_dtype] = payload
         return payload

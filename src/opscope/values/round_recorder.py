@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from torch import Tensor
 
-from opscope.ops.arguments import Keyed, module_inputs, output_tensors
+from opscope.kernels.strided import append_rows, split_arguments
+from opscope.ops.arguments import SCALAR_TYPES, module_inputs, output_tensors
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.round import Round
@@ -35,8 +36,7 @@ class RoundRecorder(Observer):
         self._writer = dump.recording.writer()
         self._book, self._scalars = dump.parameter_book(self._writer), dump.scalars
         self._reader = TensorReader(self._writer.payloads)
-        self._rows = Rows()
-        self._start_kernels()
+        self._start_commit()
         self._round_row: dict[str, Any] | None = {
             "root": self._root.path,
             "round": round.number,
@@ -54,15 +54,13 @@ class RoundRecorder(Observer):
             self._round_row["stage"] = "decode"
         if not self._plan.takes(op):
             return
-        tensors: Keyed
-        if len(args) == 1 and not kwargs and type(args[0]) is Tensor:  # Most calls, made cheap.
-            tensors, scalars = [(op.unit.argument_names[0], args[0])], []
-        else:
+        split = None if kwargs else split_arguments(op.unit.argument_names, args, SCALAR_TYPES)
+        if split is None:
             inputs = module_inputs(op.unit, args, kwargs)
-            tensors, scalars = inputs.tensors, inputs.scalars
-        arguments = self._scalars.of_module(op.unit, scalars)
+            split = inputs.tensors, inputs.scalars
+        arguments = self._scalars.of_module(op.unit, split[1])
         number = self._rows.add_op(op, op.unit.type_name, arguments, caller_source(skip=2))
-        self._add_tensors(number, "input", tensors)
+        append_rows(self._tape, number, "input", split[0])
 
     def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
         number = self._rows.running.pop(op, None)
@@ -77,7 +75,7 @@ class RoundRecorder(Observer):
         for index, (name, parameter) in enumerate(parameters_of(op.unit, self._plan.may_take)):
             reading = self._book.read(parameter, self._reader, store)
             self._rows.tensors += (number, "parameter", index, name, *reading)
-        self._add_tensors(number, "output", output_tensors(result))
+        append_rows(self._tape, number, "output", output_tensors(result))
 
     def parameters_to_follow(self, unit: Unit) -> Sequence[tuple[str, Tensor]] | None:
         return parameters_of(unit, self._plan.may_take) if self._plan.may_take(unit) else None
@@ -91,11 +89,9 @@ class RoundRecorder(Observer):
         self._rows.tensors += (self._rows.running[op], role, index, key or None, *reading)
 
     def commit(self) -> None:
-        rows, self._rows = self._rows, Rows()
+        rows = self._rows
         self._reader.settle()
-        # Parameters may be updated or moved before this round's next commit.
-        self._reader.memo = Memo()
-        self._start_kernels()
+        self._start_commit()
         batches = {}
         if rows.ops:
             batches = rows.to_batches(self._number, self._writer.rank, self._reader.has_deferred)
@@ -107,7 +103,10 @@ class RoundRecorder(Observer):
     def abort(self, error: Exception) -> None:
         self._dump.recording.abort(error)
 
-    def _start_kernels(self) -> None:
+    def _start_commit(self) -> None:
+        self._rows = Rows()
+        self._reader.memo = Memo()  # Parameters may have been updated or moved since the last.
+        self._tape = self._reader.tape(self._rows.tensors, self._plan.stores_modules)
         if self.kernels:
             recorder = KernelRecorder(
                 self._plan, self._rows, self._reader, self._scalars, self._book
@@ -115,13 +114,6 @@ class RoundRecorder(Observer):
             # Bound directly, since there are thousands of kernels to a round.
             self.enter_kernel = recorder.enter  # type: ignore[method-assign]
             self.exit_kernel = recorder.exit  # type: ignore[method-assign]
-
-    def _add_tensors(
-        self, number: int, role: str, tensors: Sequence[tuple[str | None, Tensor]]
-    ) -> None:
-        rows, read, store = self._rows.tensors, self._reader.read, self._plan.stores_modules
-        for index, (key, tensor) in enumerate(tensors):
-            rows += (number, role, index, key, *read(tensor, store))
 
 
 def _continues_sequence(root: Unit, args: Args, kwargs: Kwargs) -> bool:

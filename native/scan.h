@@ -1,0 +1,23 @@
+/* Summaries as Python objects. The caller holds the GIL; these release it for large tensors. */
+#ifndef OPSCOPE_SCAN_H
+#define OPSCOPE_SCAN_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "summary.h"
+
+enum { MEMORY_FIELDS = 4 };
+
+extern const BlockLoops *chosen_loops;
+
+/* Reads a tensor's address, dtype code, shape and strides. The address is trusted. */
+bool parse_layout(PyObject *const memory[MEMORY_FIELDS], Layout *);
+
+/* Returns a Summary as bytes. If `seen` is a dict, values that it knows cost only a checksum. */
+PyObject *scan(const Layout *, PyObject *threads, PyObject *seen);
+
+/* Returns the values, in logical order, as bytes. */
+PyObject *snapshot(const Layout *);
+
+#endif
