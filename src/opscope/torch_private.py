@@ -1,7 +1,7 @@
 """Every private torch API that opscope uses. tests/test_torch_private.py names any that breaks."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,8 +80,13 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
     return None
 
 
+def forward_of(cls: type) -> Any:
+    # TorchScript's is a descriptor that cannot be read from its class.
+    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+
+
 def has_forward(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward or "forward" in vars(module)
+    return forward_of(type(module)) is not nn.Module.forward or "forward" in vars(module)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -89,7 +94,7 @@ def is_compiled(module: nn.Module) -> bool:
         isinstance(module, torch.jit.ScriptModule)
         or vars(module).get("_compiled_call_impl") is not None
         or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-        or hasattr(type(module).forward, "_torchdynamo_orig_callable")
+        or hasattr(forward_of(type(module)), "_torchdynamo_orig_callable")
     )
 
 
@@ -189,6 +194,34 @@ def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+_AUTOCAST_KEYS = (_C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA)
+
+
+def autocast_keys_passed(operator: Operator) -> tuple[Any, ...]:
+    """Return the kinds of autocast that leave an operator alone, and so reach the ops it calls."""
+    if not schema_of(operator) or not _C._dispatch_has_kernel(operator.name()):
+        return _AUTOCAST_KEYS
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return tuple(key for key in _AUTOCAST_KEYS if not has_kernel(operator.name(), key))
+
+
+def with_callers_autocast(
+    keys: Sequence[Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """torch turns autocast off inside a dispatch mode. Turn it back on, if the caller had it on."""
+    try:
+        with _C._RestorePythonTLSSnapshot():
+            active = [key for key in keys if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
+    except RuntimeError:  # The mode was called from Python, as for `torch.cond`; nothing is off.
+        active = []
+    if not active:
+        return run(*args, **kwargs)
+    with contextlib.ExitStack() as guards:
+        for key in active:
+            guards.enter_context(_C._SetExcludeDispatchKeyGuard(key, False))
+        return run(*args, **kwargs)
+
+
 # Autograd
 
 Node = Any
@@ -197,6 +230,11 @@ BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")
 
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 running_node: Callable[[], Node | None] = _C._current_autograd_node
+
+
+def is_end_of_recomputation(error: BaseException) -> bool:
+    """A checkpoint raises this through the model once it has all that backward needs."""
+    return type(error).__name__ == "_StopRecomputationError"
 
 
 def node_number(node: Node) -> int:

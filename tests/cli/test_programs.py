@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from models import LAYERS, TOKENS, column, rows, stored, toy
@@ -68,14 +70,13 @@ sys.exit(7)
         ["head", "output", "0"],
     ]
     assert shown[4].endswith("6/0")
-    assert 'closest is "head"' in cli("show", out, "--only", "haed", code=2).stderr
+    assert 'closest is "head"' in cli("show", out, "--only", "head,haed", code=2).stderr
 
 
 def test_a_module_that_fails_keeps_its_traceback_and_its_run(cli, script, tmp_path):
     script("toy()(TOKENS)\nraise KeyError('mine')", "tool.py")
     done = cli("dump", "-m", "tool", code=1)
     assert "KeyError: 'mine'" in done.stderr
-    assert "runpy" not in done.stderr
     (folder,) = (tmp_path / "opscope-runs").glob("*-dump-tool")
     assert column(folder, "round", path="") == [0]
     assert done.stdout.splitlines()[-1] == f"Next: opscope show opscope-runs/{folder.name}"
@@ -103,8 +104,15 @@ for _ in range(2):
 
 
 def test_a_name_that_matches_nothing_fails_the_command(cli, script):
-    done = cli("dump", "--only", "blocks.0.upp", script("toy()(TOKENS)"), code=2)
-    assert 'closest is "blocks.0.up"' in done.stderr
+    name = script("""
+def work(_):
+    toy()(TOKENS)
+
+with torch.multiprocessing.get_context("fork").Pool(1) as pool:  # Leaving it kills the worker.
+    pool.map(work, [0])
+""")
+    done = cli("dump", "--only", "head,blocks.0.upp", name, code=2)
+    assert done.stderr == 'opscope: "blocks.0.upp" matches no op; closest is "blocks.0.up"\n'
 
 
 def test_after_kill_9_every_finished_round_is_there(cli, script, out):
@@ -115,9 +123,26 @@ for _ in range(3):
 model.head.register_forward_hook(lambda *_: os.kill(os.getpid(), 9))
 model(TOKENS)
 """)
-    cli("dump", "--task", "all", "-o", out, name, code=-9)
+    cli("dump", "--task", "all", "-o", out, name, code=137)
     assert sorted(set(column(out, "round", "tensors"))) == [0, 1, 2]
     assert torch.equal(opscope.load_run(out).tensor("", round=2), toy()(TOKENS))
+    assert json.loads((out / "ranks" / "0.json").read_text())["status"] == "killed"
+    assert pq.read_table(out / "rounds")["round"].to_pylist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_command_reaches_the_program(script, tmp_path, out, number):
+    name = script("toy()(TOKENS)\nprint('ready', flush=True)\nimport time\ntime.sleep(100)")
+    command = [sys.executable, "-m", "opscope", "dump", "-o", out, name]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as running:
+        assert running.stdout.readline() == "ready\n"
+        running.send_signal(number)
+        rest = running.communicate(timeout=60)[0]  # The pipe closes only when both have ended.
+    killed = number == signal.SIGKILL
+    assert (running.returncode, "1 round" in rest) == (-9 if killed else 128 + number, not killed)
+    assert column(out, "round", "rounds") == [0]
 
 
 def test_workers_get_ranks_of_their_own(cli, script, out):
@@ -264,11 +289,15 @@ echo "path $PYTHONPATH $(env | grep -c OPSCOPE_DUMP)"
         (["dump", "--max-size", "big", "script.py"], '--max-size: "big" is not a size'),
         (["dump", "--task", "stats", "script.py"], 'closest is "statistics"'),
         (["dump", "-o", "script.py/run", "script.py"], "cannot write a run here"),
+        (["dump", "-m", "json.nothing"], 'no module "json.nothing"'),
+        (["dump", "start.sh"], "start.sh: not valid Python"),
+        (["dump", "--bogus"], "--bogus"),
         (["show", "."], "not a run"),
     ],
 )
 def test_bad_input_exits_2_with_one_message(cli, script, words, message):
     script("")
+    script("exec python -m server", "start.sh")
     done = cli(words[0], "--json", *words[1:], code=2)
     assert message in json.loads(done.stdout)["error"]
     assert done.stderr.count("\n") == 1

@@ -74,7 +74,10 @@ def test_a_run_is_replaced_only_by_force_and_nothing_else_ever(tmp_path):
     with pytest.raises(opscope.InputError, match="already holds a run"):
         record(tmp_path)
     assert column(tmp_path, "round", "rounds") == [0, 1]
+    (tmp_path / "ops" / "notes.txt").write_text("mine too")
     record(tmp_path, force=True)
+    assert (tmp_path / "ops" / "notes.txt").read_text() == "mine too"
+    assert not list(tmp_path.rglob("*.safetensors"))
     assert column(tmp_path, "round", "rounds") == [0]
     assert (tmp_path / "notes.txt").read_text() == "mine"
 

@@ -104,6 +104,7 @@ def test_recomputation_is_a_phase_of_its_round(tmp_path, reentrant, bare):
             )
     assert column(out, "path", kernel="aten.threshold_backward") == ["block.act"] * 2
     assert column(out, "round", "rounds") == [0, 1]
+    assert set(column(out, "error")) == {None}
     assert_clean(out)
 
 

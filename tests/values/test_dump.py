@@ -223,3 +223,17 @@ def test_bad_arguments_are_refused_before_anything_is_written(out, arguments, me
         pass
     assert message in str(caught.value)
     assert not out.exists()
+
+
+def test_a_buffer_is_blank_until_all_its_slices_are_filled(out):
+    class Stacker(nn.Module):
+        def forward(self, x):
+            buffer = torch.empty(2, 4)
+            buffer[0], buffer[1] = x, x
+            return buffer.neg()
+
+    model = Stacker()
+    with opscope.dump(model, out, only="./aten.copy_,./aten.neg"):
+        model(torch.ones(4))
+    assert column(out, "max", "tensors", role="input", index=0) == [None, None, 1]
+    assert column(out, "max", "tensors", role="output") == [1, 1, -1]

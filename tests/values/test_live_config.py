@@ -151,3 +151,20 @@ def test_arguments_that_the_config_overrules_are_named(out, config):
     with opscope.dump(toy(), out, depth="kernel", config=config):
         pass
     assert "the given depth will not apply" in opscope.load_run(out).notices[0]
+
+
+def test_each_edit_is_judged_anew(out, config, capsys):
+    model = toy()
+    with opscope.dump(model, out, config=config):
+        for ids in ("9_9", "3", "9_9"):
+            enable(config, ids=ids)
+            model(TOKENS), model(TOKENS)
+    assert capsys.readouterr().err.count("matches no op") == 2
+
+
+def test_a_range_that_is_never_reached_is_explained(out, config):
+    enable(config, exec_range="5,6")
+    run(out, config, rounds=3)
+    assert opscope.load_run(out).notices == [
+        "exec_range was never reached: no op ran more than 3 times"
+    ]

@@ -110,3 +110,22 @@ def test_parameters_that_share_one_buffer_are_each_noticed(out):
         flat.data[1, 7, 11] = 50
         model(X)
     assert column(out, "max", "tensors", role="parameter") == [0, 0, 0, 50]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: torch.utils.swap_tensors(weight, nn.Parameter(torch.empty(300, 300))),
+        lambda weight: weight.data.resize_as_(torch.empty(600, 300)),
+        lambda weight: weight.data.set_(weight.untyped_storage(), 0, (600, 300)),
+    ],
+)
+def test_a_watched_parameter_can_still_be_swapped_or_grown(out, change):
+    model = big_linear()
+    with opscope.dump(model, out, depth="kernel"), torch.no_grad():
+        model(X)
+        change(model.weight)
+        model.weight.data.fill_(2)
+        model(X)
+    assert column(out, "min", "tensors", role="parameter")[1] == 2
+    assert_clean(out)

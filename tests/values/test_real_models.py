@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -243,3 +244,74 @@ def test_serving_threads_get_whole_rounds_of_their_own(out):
         token = run.tensor("", "input", round=round).item()
         assert torch.equal(run.tensor("head", round=round), results.pop(token))
     assert_clean(out)
+
+
+class Applies(nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Applies(lambda x: torch.einsum("abc,adc->abd", x, x)),
+        lambda: Applies(lambda x: torch.cdist(x, x)),
+        lambda: Applies(lambda x, gru: gru(x)[0], nn.GRU(8, 8)),
+        lambda: Applies(lambda x, bilinear: bilinear(x, x), nn.Bilinear(8, 8, 3)),
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+    ],
+)
+def test_autocast_still_reaches_the_ops_inside_a_kernel(out, mode, make):
+    model, x = make().eval(), torch.randn(2, 30, 8)
+    with mode(), torch.autocast("cpu"):
+        expected = model(x)
+        with opscope.dump(model, out, depth="kernel"):
+            result = model(x)
+    assert result.dtype == expected.dtype
+    assert torch.equal(result, expected)
+
+
+def test_a_higher_order_operator(out):
+    model, x = Applies(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), torch.ones(2)
+    with opscope.dump(model, out, depth="kernel"):
+        assert torch.equal(model(x), x.sin())
+    assert column(out, "max", "tensors", kernel=None, role="output") == [x.sin().max()]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_submodule_is_recorded_whole(out):
+    model, x = nn.Sequential(torch.jit.script(nn.Linear(2, 2)), nn.Tanh()), torch.ones(2)
+    with opscope.dump(model, out, task="all"):
+        model(x)
+    assert column(out, "type") == ["Sequential", "Linear", "Tanh"]
+    assert torch.equal(opscope.load_run(out).tensor("0"), model[0](x))
+    assert '"0" runs compiled' in opscope.load_run(out).notices[0]
+
+
+def test_threads_that_a_forward_starts_stay_in_its_round(out):
+    with ThreadPoolExecutor(2) as pool:
+        model = Applies(
+            lambda x, *parts: sum(pool.map(lambda part: part(x), parts)), nn.Tanh(), nn.ReLU()
+        )
+        with opscope.dump(model, out, depth="kernel"):
+            for _ in range(3):
+                model(torch.ones(2))
+    assert column(out, "round", kernel="aten.tanh") == column(out, "round", "rounds") == [0, 1, 2]
+    assert_clean(out)
+
+
+def test_names_follow_a_model_that_is_rearranged(out):
+    model = nn.Sequential(nn.Tanh(), nn.ReLU(), nn.Sigmoid())
+    with opscope.dump(model, out, depth="layer"):
+        model(torch.ones(1))
+        del model[0]
+        model(torch.ones(1))
+    assert [(r["path"], r["type"]) for r in rows(out, "ops", round=1)] == [
+        ("0", "ReLU"),
+        ("1", "Sigmoid"),
+    ]

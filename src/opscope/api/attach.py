@@ -29,7 +29,7 @@ class Attachment:
     """Starts a session once the program has imported torch, in the way that it chose to."""
 
     def __init__(self, folder: Path, make_options: Callable[[], "Options"]) -> None:
-        self.session: Session | None = None
+        self._session: Session | None = None
         self._folder, self._make_options = folder, make_options
         self._searching = False
         if "torch" in sys.modules:
@@ -63,8 +63,8 @@ class Attachment:
     def stop(self) -> None:
         self._stop_waiting()
         atexit.unregister(self.stop)
-        if self.session is not None:
-            self.session.stop()
+        if self._session is not None:
+            self._session.stop()
 
     def _stop_waiting(self) -> None:
         if self in sys.meta_path:
@@ -77,8 +77,8 @@ class Attachment:
             from opscope.ops.roots import DiscoveredRoots
 
             options = self._make_options()
-            self.session = Session(DiscoveredRoots(options.root), self._folder, options)
-            self.session.start()
+            self._session = Session(DiscoveredRoots(options.root), self._folder, options)
+            self._session.start()
         except Exception as fault:
             say(f"this process cannot be recorded, and runs on: {fault}")
 
@@ -86,12 +86,12 @@ class Attachment:
 _inherited: Attachment | None = None
 
 
-def attach(folder: Path, options: "Options") -> Attachment:
-    os.environ.update({_RUN: str(folder), _OPTIONS: options.to_json()})
+def environment_for(folder: Path, options: "Options") -> dict[str, str]:
+    """Return the environment in which a Python process, and all that it starts, is recorded."""
     site = str(SHELL_FOLDER / "site")
     others = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p != site]
-    os.environ["PYTHONPATH"] = os.pathsep.join([site, *others])
-    return Attachment(folder, lambda: options)
+    ours = {_RUN: str(folder), _OPTIONS: options.to_json()}
+    return {**os.environ, **ours, "PYTHONPATH": os.pathsep.join([site, *others])}
 
 
 def attach_from_environment() -> None:

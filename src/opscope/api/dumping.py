@@ -16,7 +16,7 @@ from opscope.ops.selection import Selection
 from opscope.ops.selector import Depth
 from opscope.store.budget import DEFAULT_MAX_BYTES
 from opscope.store.folder import create_run
-from opscope.values.settings import Task
+from opscope.values.settings import Settings, Task
 
 PathLike = str | os.PathLike[str]
 
@@ -53,8 +53,8 @@ def dump(
         InputError: Before the block runs, if an argument or the config cannot be used.
     """
     options = Options(
-        task=task,
-        depth=depth,
+        task=None if task == Settings.task else task,
+        depth=None if depth == Settings.depth else depth,
         only=as_names(only),
         backward=backward,
         config=None if config is None else str(Path(config).absolute()),

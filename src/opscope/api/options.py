@@ -16,8 +16,9 @@ Format = Literal["opscope", "atb"]
 @dataclass(frozen=True)
 class Options:
     kind: Literal["dump", "inspect"] = "dump"
-    task: Task = "statistics"
-    depth: Depth = "module"
+    # None where the user gave none.
+    task: Task | None = None
+    depth: Depth | None = None
     only: tuple[str, ...] = ()
     backward: bool = False
     config: str | None = None
@@ -26,6 +27,8 @@ class Options:
     atb_folder: str | None = None
     max_bytes: int = DEFAULT_MAX_BYTES
     root: str | None = None
+    # Set for the processes that `opscope dump` starts.
+    is_supervised: bool = False
 
     def __post_init__(self) -> None:
         _check_choice("task", self.task, Task)
@@ -40,13 +43,22 @@ class Options:
     def settings(self) -> Settings:
         """Return the settings that hold where no config decides."""
         selectors = parse_selectors(self.only)
-        backward = self.backward or any(s.phase in ("backward", "recompute") for s in selectors)
-        return Settings(task=self.task, depth=self.depth, selectors=selectors, backward=backward)
+        return Settings(
+            task=self.task or Settings.task,
+            depth=self.depth or Settings.depth,
+            selectors=selectors,
+            backward=self.backward or any(selector.needs_backward for selector in selectors),
+        )
 
-    def overruled(self) -> list[str]:
+    def overruled(self) -> str | None:
         """Name the options that were given although a config decides."""
-        names = ("task", "depth", "only", "backward") if self.config else ()
-        return [name for name in names if getattr(self, name) != getattr(Options, name)]
+        names = [name for name in ("task", "depth", "only", "backward") if getattr(self, name)]
+        if self.config is None or not names:
+            return None
+        return (
+            f"{self.config} decides what is dumped, so the given {' and '.join(names)} "
+            "will not apply; put it in the file instead"
+        )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -67,7 +79,7 @@ def parse_size(text: str) -> int:
 
 def _check_choice(name: str, value: object, choices: Any) -> None:
     names = get_args(choices)
-    if value not in names:
+    if value is not None and value not in names:
         raise InputError(
             f'{name}: "{value}" is not one of {", ".join(names)}; '
             f'closest is "{closest(str(value), names)}"'

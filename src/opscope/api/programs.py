@@ -1,15 +1,20 @@
-"""Runs a user's script or module in this process, as `python` would."""
+"""Runs a user's script or module in a Python of its own, exactly as it would run without us."""
 
-import concurrent.futures.thread  # noqa: F401  It cannot be imported once threads have shut down.
+import ctypes
+import importlib.machinery
 import importlib.util
-import runpy
+import os
+import signal
+import subprocess
 import sys
-import threading
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
 
 from opscope.errors import InputError
+
+_FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -23,51 +28,63 @@ class Program:
         return [*(["-m"] if self.is_module else []), self.name, *self.arguments]
 
     def check(self) -> None:
-        if not self.is_module:
-            if not Path(self.name).is_file():
-                raise InputError(f"{self.name}: no such script; give a Python file, or --model ID")
+        """Refuse what cannot even start, before an earlier run is replaced for its sake."""
+        if self.is_module:
+            if not _module_exists(self.name):
+                raise InputError(f'-m: no module "{self.name}"; install it, or run from its folder')
             return
-        self._set_path()
-        # Only the top package: looking for more would run it.
-        package = self.name.partition(".")[0]
-        if not package or importlib.util.find_spec(package) is None:
-            raise InputError(f'-m: no module "{self.name}"; install it, or run from its folder')
-
-    def run(self) -> int:
-        """Return its exit code, once its threads have ended too."""
-        self._set_path()
-        sys.argv = [self.name, *self.arguments]
         try:
-            if self.is_module:
-                runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(self.name, run_name="__main__")
-            code = 0
-        except SystemExit as exit:
-            code = _exit_code(exit)
-        except BaseException as error:
-            error = error.with_traceback(_without_our_frames(error.__traceback__))
-            sys.excepthook(type(error), error, error.__traceback__)
-            code = 130 if isinstance(error, KeyboardInterrupt) else 1
+            compile(Path(self.name).read_bytes(), self.name, "exec", dont_inherit=True)
+        except OSError:
+            raise InputError(
+                f"{self.name}: no such script; give a Python file, or --model ID"
+            ) from None
+        except (SyntaxError, ValueError) as error:
+            raise InputError(
+                f"{self.name}: not valid Python ({error}); mend it or, for a launcher in another "
+                "language, source load.sh (see `opscope scripts`)"
+            ) from None
+
+    def run(self, environment: Mapping[str, str]) -> int:
+        """Return its exit code, which as in a shell is 128 plus any signal that ended it."""
+        child = subprocess.Popen(
+            [sys.executable, *self.words],
+            env=environment,
+            close_fds=False,
+            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+        )
+
+        def forward(number: int, _: object) -> None:
+            if number != signal.SIGINT or not _has_the_terminal():  # Ctrl-C reaches us both.
+                child.send_signal(number)
+
+        handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
         try:
-            threading._shutdown()  # type: ignore[attr-defined]  # What Python itself does next.
-        except KeyboardInterrupt:
-            return 130
-        return code
-
-    def _set_path(self) -> None:
-        if not sys.flags.safe_path:
-            sys.path[0] = str(Path.cwd() if self.is_module else Path(self.name).resolve().parent)
+            code = child.wait()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        return code if code >= 0 else 128 - code
 
 
-def _exit_code(exit: SystemExit) -> int:
-    if exit.code is None or isinstance(exit.code, int):
-        return exit.code or 0
-    print(exit.code, file=sys.stderr)
-    return 1
+def _module_exists(name: str) -> bool:
+    """Look through the files, since importing a package to look inside it would run it."""
+    package, *inner = name.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd())])
+    spec = spec or (importlib.util.find_spec(package) if package.isidentifier() else None)
+    if spec is None or not inner or len(spec.submodule_search_locations or ()) != 1:
+        return spec is not None
+    stem = Path(*spec.submodule_search_locations or (), *inner)
+    return stem.is_dir() or any(stem.parent.glob(f"{stem.name}.*"))
 
 
-def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-        frames = frames.tb_next
-    return frames
+def _die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _has_the_terminal() -> bool:
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

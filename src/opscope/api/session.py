@@ -1,5 +1,6 @@
 """Joins a tracker, its subscribers and a run folder, from the start of a recording to its end."""
 
+import contextlib
 from pathlib import Path
 
 from opscope.api.options import Options
@@ -27,7 +28,7 @@ class Session:
             # Imported here, like the ATB writer below, since most dumps do without.
             from opscope.values.live import LiveSettings
 
-            self._live = LiveSettings(Path(options.config), self.recording)
+            self._live = LiveSettings(Path(options.config), self.recording, self._on_begin)
         self._settings = self._live.current if self._live else lambda: settings
         self.dump = Dump(self.recording, roots, self._settings, is_live=self._live is not None)
 
@@ -37,12 +38,10 @@ class Session:
         self._tracker = Tracker(roots, subscribers)
 
     def start(self) -> None:
-        options = self._options
-        if overruled := options.overruled():
-            self.recording.notice(
-                f"{options.config} decides what is dumped, so the given {' and '.join(overruled)} "
-                "will not apply; put it in the file instead"
-            )
+        if not self._options.is_supervised and (overruled := self._options.overruled()):
+            self.recording.notice(overruled)
+        if self._live:
+            self._live.watch()
         self._tracker.attach()
 
     def wants_backward(self) -> bool:
@@ -52,8 +51,10 @@ class Session:
         """Detach from everything. When this returns, all that was recorded is on disk."""
         self._tracker.detach()
         try:
-            self.unmatched = self.dump.close() + self._roots.unmatched()
-            for problem in self.unmatched:
+            self.unmatched = self.dump.close()
+            # The command that started this process knows what the others matched, and says it.
+            is_left_to_command = self._options.is_supervised and self._live is None
+            for problem in () if is_left_to_command else self.unmatched:
                 self.recording.notice(problem)
         except Exception as fault:
             self.recording.abort(fault)
@@ -61,6 +62,13 @@ class Session:
             if self._live:
                 self._live.close()
             self.recording.close()
+
+    def _on_begin(self) -> None:
+        # ATB's users look for this folder to see that the dump is awake.
+        if self._options.format == "atb":
+            with contextlib.suppress(OSError):
+                out = Path(self._options.atb_folder or self.recording.folder)
+                (out / "atb_dump_data" / "data").mkdir(parents=True, exist_ok=True)
 
     def _atb_mirror(self, writer: RunWriter) -> Mirror:
         from opscope.formats.atb import AtbWriter

@@ -1,21 +1,23 @@
 """Records a command's TARGET: a program, or a Hugging Face model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
-from opscope.api.attach import attach
+from opscope.api.attach import environment_for
 from opscope.api.options import Options
 from opscope.api.prepare import check_options
 from opscope.api.programs import Program
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
+from opscope.messages import say
 from opscope.store.folder import check_free, create_run
 from opscope.store.launch import current_launch
+from opscope.store.leftovers import finish_dead_ranks
 from opscope.store.run import RunFolder
 
 Target = Program | ModelRequest
@@ -37,19 +39,29 @@ def record(target: Target, out: Path | None, options: Options, force: bool) -> R
 def _record_program(program: Program, out: Path | None, options: Options, force: bool) -> Recorded:
     program.check()
     check_options(options)
+    if overruled := options.overruled():
+        say(overruled)
     folder = create_run(out, options.kind, program.name, force)
-    attachment = attach(folder, options)
-    try:
-        code = program.run()
-    finally:
-        attachment.stop()
+    code = program.run(environment_for(folder, replace(options, is_supervised=True)))
 
-    session = attachment.session
-    # A launcher calls no model itself, and one rank may have nothing that was selected.
-    alone = current_launch().world_size == 1 and len(RunFolder(folder).ranks()) <= 1
-    if alone and not code and session and session.unmatched and options.config is None:
-        code = 2
+    store = RunFolder(folder)
+    finish_dead_ranks(store)
+    launch = current_launch()
+    problems = [] if options.config or launch.rank else _unmatched_everywhere(store)
+    for problem in problems:
+        say(problem)
+    # Under a launcher, another rank may still be running, and may yet match.
+    if problems and (options.only or options.root) and launch.world_size == 1:
+        code = code or 2
     return Recorded(folder, " ".join(program.words), code)
+
+
+def _unmatched_everywhere(store: RunFolder) -> list[str]:
+    records = [store.rank_record(rank) for rank in store.ranks()]
+    problems = [record["unmatched"] for record in records if record["model"]]
+    if not problems:
+        return ["no torch.nn.Module was called, or only from compiled code"]
+    return [text for name, text in problems[0].items() if all(name in p for p in problems)]
 
 
 def _record_model(

@@ -25,7 +25,6 @@ Force = Annotated[bool, typer.Option("--force", help="Replace what opscope wrote
 class Answer:
     def __init__(self, as_json: bool) -> None:
         self._json_stream = None
-        self._stdout = sys.stdout  # A wrapped program may swap it.
         if as_json:
             # By descriptor, to catch C code and child processes too.
             sys.stdout.flush()
@@ -38,9 +37,9 @@ class Answer:
             raise typer.Exit(exit_code)
 
     def give(self, data: dict[str, Any], lines: Iterable[str], exit_code: int = 0) -> None:
-        stream = self._json_stream or self._stdout
+        stream = self._json_stream or sys.stdout
         text = json.dumps(_plain(data)) if self._json_stream else "\n".join(lines)
-        if text and not stream.closed:
+        if text:
             print(text.encode(stream.encoding, "replace").decode(stream.encoding), file=stream)
             stream.flush()
         raise typer.Exit(exit_code)

@@ -12,9 +12,11 @@ from opscope.cli.answer import Force, Json, answering
 def dump(
     words: target.Words = None,
     task: Annotated[
-        str, typer.Option(help="statistics; or tensor or all, to store the values too.")
-    ] = "statistics",
-    depth: Annotated[str, typer.Option(help="layer, module or kernel.")] = "module",
+        str | None, typer.Option(help="statistics (the default); tensor or all stores values too.")
+    ] = None,
+    depth: Annotated[
+        str | None, typer.Option(help="layer, module (the default) or kernel.")
+    ] = None,
     only: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="An op's name or a pattern; repeatable."),
@@ -45,6 +47,7 @@ def dump(
     """
     from opscope.api.options import Options, parse_size
     from opscope.api.targets import record
+    from opscope.messages import printable
     from opscope.report.dumps import render_totals
     from opscope.report.text import next_command, short_path
     from opscope.store.run import RunFolder
@@ -62,7 +65,9 @@ def dump(
             trust_remote_code=trust_remote_code,
         )
         typed = {"task": task, "depth": depth, "format": format}
-        choices: dict[str, Any] = {name: value.strip().lower() for name, value in typed.items()}
+        choices: dict[str, Any] = {
+            name: value.strip().lower() for name, value in typed.items() if value is not None
+        }
         options = Options(
             only=tuple(only or ()),
             backward=backward,
@@ -76,7 +81,10 @@ def dump(
 
         totals = totals_of(RunFolder(recorded.folder))
         lines = render_totals(totals)
+        atb = totals.folder / "atb_dump_data" if options.format == "atb" and totals.ops else None
+        if atb:
+            lines.append(printable(f"ATB's tree: {short_path(atb)}"))
         if totals.ops:
             suspect = ["--only", totals.first_non_finite] if totals.first_non_finite else []
             lines.append(next_command("show", short_path(totals.folder), *suspect))
-        answer.give(vars(totals), lines, recorded.exit_code)
+        answer.give(vars(totals) | {"atb": atb}, lines, recorded.exit_code)

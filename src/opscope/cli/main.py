@@ -1,6 +1,8 @@
 """The `opscope` command."""
 
+import json
 import shlex
+import sys
 from typing import Annotated
 
 import typer
@@ -12,6 +14,7 @@ from opscope.cli.inspect import inspect
 from opscope.cli.scripts import scripts
 from opscope.cli.show import show
 from opscope.cli.target import TargetCommand
+from opscope.messages import say
 
 app = typer.Typer(
     add_completion=False,
@@ -44,4 +47,17 @@ def opscope(
 
 def main() -> None:
     detach_inherited()
-    app(prog_name="opscope")
+    try:
+        sys.exit(app(prog_name="opscope", standalone_mode=False))
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        # typer does not export the class of its usage errors.
+        format_message = getattr(error, "format_message", None)
+        if format_message is None:
+            raise
+        message = f"{format_message().rstrip('.')}; see --help"
+        say(message)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": message}))
+        sys.exit(2)

@@ -9,11 +9,13 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from opscope.ops.op import Args, Kwargs
 from opscope.ops.unit import Unit
+from opscope.torch_private import forward_of
 
 SCALAR_TYPES = frozenset(
     {type(None), bool, int, float, complex, str, slice}
@@ -66,6 +68,8 @@ class Contents:
             else:
                 names = getattr(value, "_fields", None) or map(str, range(len(value)))
                 self._add(zip(names, value, strict=False), prefix, within)
+        elif isinstance(value, np.number | np.bool_):
+            self.scalars.append((key, value.item()))
         elif _is_cache(value.__class__):
             self.caches.append((key, value))
         elif isinstance(value, Mapping):
@@ -126,7 +130,7 @@ def positional_names(module: Any) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def _positional_names(cls: Any) -> tuple[str, ...]:
     try:
-        parameters = list(inspect.signature(cls.forward).parameters.values())[1:]
+        parameters = list(inspect.signature(forward_of(cls)).parameters.values())[1:]
     except (TypeError, ValueError, AttributeError):
         parameters = []
     return tuple(p.name for p in parameters if p.kind < inspect.Parameter.VAR_POSITIONAL) or ("0",)

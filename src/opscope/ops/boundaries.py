@@ -15,6 +15,7 @@ from opscope.ops.source import caller_frames
 from opscope.ops.tree import Tree
 from opscope.ops.unit import Unit
 from opscope.store.launch import current_launch
+from opscope.torch_private import forward_of
 
 
 def round_of_call(
@@ -48,6 +49,17 @@ def round_of_call(
     return round
 
 
+def round_being_helped(here: Position, tree: Tree, unit: Unit) -> Round | None:
+    """Return the round whose `forward` has handed this submodule to a thread of its own."""
+    running = [round for round in list(tree.rounds.open.values()) if round.has_root]
+    if unit is tree.root or len(running) != 1 or tree in here.waiting:
+        return None
+    # A call from one of the root's methods, such as `generate`, begins another request.
+    root = tree.root.module()
+    methods = (frame for frame in caller_frames() if frame.f_code.co_varnames[:1] == ("self",))
+    return None if any(frame.f_locals.get("self") is root for frame in methods) else running[0]
+
+
 def end_waiting_rounds(here: Position) -> None:
     while here.waiting:
         here.waiting.popitem()[1].close()
@@ -61,6 +73,6 @@ def _device_among(args: Args, kwargs: Kwargs) -> str:
 def _bare_forward_frame(root: Unit) -> FrameType | None:
     """Return the frame of the root's `forward`, if that was called without `__call__`."""
     module = root.module()
-    forward = None if module is None else inspect.unwrap(type(module).forward)
+    forward = None if module is None else inspect.unwrap(forward_of(type(module)))
     code = getattr(forward, "__code__", None)
     return next((frame for frame in caller_frames() if frame.f_code is code), None)

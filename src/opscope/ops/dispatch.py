@@ -1,5 +1,6 @@
 """Sees each kernel (ATen op) as the dispatcher runs it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +12,21 @@ from opscope.ops.position import Positions
 from opscope.torch_private import (
     ObservingMode,
     Operator,
+    autocast_keys_passed,
     decomposition_of,
     direct_call,
     never_compile,
     pop_mode,
     push_mode,
     schema_of,
+    with_callers_autocast,
 )
 
 # Questions about a tensor and marks for the profiler; they compute nothing.
 _IGNORED_NAMESPACES = ("prim", "profiler")
+# Kernels that call matrix products, which autocast then casts. Others that do, such as cdist's,
+# are reached through an op that has turned autocast off, and a mode is not told which is which.
+_FUSED_MODULES = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention", "_trilinear")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -50,21 +56,31 @@ def _describe(operator: Operator) -> Kernel:
     short_name = schema.name.partition("::")[2] if schema else operator.name()
     arguments = schema.arguments if schema else ()
     aliases = [result.alias_info for result in schema.returns] if schema else []
+    is_view = any(alias and not alias.is_write for alias in aliases)
+    decomposition = decomposition_of(operator)
+    may_call_others = not is_view and (
+        decomposition is not None or namespace != "aten" or short_name in _FUSED_MODULES
+    )
+    keys = autocast_keys_passed(operator) if may_call_others else ()
     kernel = _kernels[id(operator)] = Kernel(
         operator=operator,
         name=f"{namespace}.{short_name}",
         overload=str(operator),
-        run=direct_call(operator),
-        decomposition=decomposition_of(operator),
+        run=_under_autocast(direct_call(operator), keys),
+        decomposition=decomposition and _under_autocast(decomposition, keys),
         ignored=namespace in _IGNORED_NAMESPACES,
         argument_names=tuple(a.name for a in arguments) or tuple(map(str, range(64))),
         writes=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
-        is_view=any(alias and not alias.is_write for alias in aliases),
+        is_view=is_view,
         allocates_only=namespace == "aten" and "empty" in short_name.split("_"),
         is_collective="c10d" in namespace and "wait" not in short_name and "wrap" not in short_name,
         is_wait="c10d" in namespace and "wait" in short_name,
     )
     return kernel
+
+
+def _under_autocast(run: Callable[..., Any], keys: Sequence[Any]) -> Callable[..., Any]:
+    return functools.partial(with_callers_autocast, keys, run) if keys else run
 
 
 class KernelMode(ObservingMode):

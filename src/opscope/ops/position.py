@@ -11,7 +11,7 @@ from opscope.ops.unit import Unit
 
 
 class Position:
-    __slots__ = ("marks", "op", "phase", "round", "waiting", "wrapped")
+    __slots__ = ("is_helper", "marks", "op", "phase", "round", "waiting", "wrapped")
 
     def __init__(self) -> None:
         self.round: Round | None = None
@@ -21,6 +21,8 @@ class Position:
         self.marks: Marks | None = None
         # A wrapper's call stands for the call of the module inside it.
         self.wrapped: Unit | None = None
+        # This thread runs a submodule for another, which owns the round.
+        self.is_helper = False
         # Rounds that a submodule has begun and the root has yet to finish.
         self.waiting: dict[Tree, Round] = {}
 

@@ -28,8 +28,8 @@ class Roots:
     def units(self) -> list[Unit]:
         return [unit for tree in self.trees for unit in tree.root.walk()]
 
-    def unmatched(self) -> list[str]:
-        return []
+    def unmatched(self) -> dict[str, str]:
+        return {}
 
 
 class DiscoveredRoots(Roots):
@@ -60,11 +60,12 @@ class DiscoveredRoots(Roots):
                 self._add(module)
             return found or super().locate(module)
 
-    def unmatched(self) -> list[str]:
+    def unmatched(self) -> dict[str, str]:
         if self.chosen is None or self.has_main or not self.trees:
-            return []
+            return {}
         names = ", ".join(tree.prefix for tree in self.trees)
-        return [f'--root: "{self.chosen}" is no model that ran; use a variable or one of {names}']
+        problem = f'--root: "{self.chosen}" is no model that ran; use a variable or one of {names}'
+        return {"--root": problem}
 
     def _add(self, module: nn.Module) -> None:
         # Searching for owners takes a moment, and a new loss may be made at every step.

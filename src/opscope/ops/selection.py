@@ -50,6 +50,9 @@ class Selection:
         """Call this when the model's tree has changed."""
         self._candidates = {}
 
+    def count_idle(self) -> int:
+        return len(self._idle)
+
     def misplaced(self, units: Sequence[Unit]) -> dict[Selector, str]:
         """Explain each selector that no op of these modules could ever match."""
         return {

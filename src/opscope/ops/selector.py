@@ -40,6 +40,10 @@ class Selector:
         return self.kernel is not None or (self.pattern is not None and "/" in self.text)
 
     @property
+    def needs_backward(self) -> bool:
+        return self.phase in ("backward", "recompute")
+
+    @property
     def ignores_depth(self) -> bool:
         """Say whether it asks for particular ops, rather than for whatever is in a region."""
         return self.names_kernel or (self.path, self.name_prefix, self.id) != (None, None, None)

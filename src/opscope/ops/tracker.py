@@ -12,7 +12,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from opscope.ops.arguments import Contents, module_inputs, outputs
-from opscope.ops.boundaries import round_of_call
+from opscope.ops.boundaries import round_being_helped, round_of_call
 from opscope.ops.dispatch import KernelMode
 from opscope.ops.gradients import Border, Tap
 from opscope.ops.identity import path_name
@@ -114,7 +114,7 @@ class Tracker:
             if watch_kernels:
                 pop_mode()
             here.round = here.marks = None
-            if here.phase == "forward":
+            if here.phase == "forward" and not here.is_helper:
                 self._leave(round, result)
 
     def _enter(
@@ -128,8 +128,15 @@ class Tracker:
         located = self._roots.locate(module)
         if located is None:
             return None, False
-        round = round_of_call(here, self._subscribers, *located, args, kwargs)
+        tree, unit = located
         here.phase = "forward"
+        helped = round_being_helped(here, tree, unit)
+        here.is_helper = helped is not None
+        if helped is not None:
+            return helped, helped.observer is not None and helped.observer.kernels
+        if unit is tree.root:
+            tree.refresh(leaves_too=False)
+        round = round_of_call(here, self._subscribers, tree, unit, args, kwargs)
         if round.observer is None:
             return round, False
 
@@ -247,10 +254,10 @@ class Tracker:
             subject = f'"{path_name(unit.path)}"' if unit.path else "the model"
             self._notice(f"{subject} {_COMPILED}")
         # One submodule that never runs is ordinary: attention's `out_proj`, say.
-        elif sum(child.callable for child in unit.children) > 1:
+        elif sum(child.callable and not child.executions for child in unit.children) > 1:
             self._notice(
-                f"{unit.type_name} ran without calling its submodules, as a fused fast path does, "
-                "and is observed as a whole"
+                f"{unit.type_name} ran without calling its submodules (it took a fused fast path, "
+                "or used their `forward` directly), and is observed as a whole"
             )
 
     def _notice(self, text: str) -> None:

@@ -2,6 +2,7 @@
 
 import weakref
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -52,6 +53,7 @@ class Tree:
     def index(self, root: nn.Module) -> None:
         """Walk the model. A path that was there before keeps its unit, and so its counts."""
         references: list[weakref.ref[nn.Module]] = []
+        holders: list[tuple[weakref.ref[nn.Module], object]] = []
         units: dict[int, Unit] = {}
         wrappers: dict[int, Unit] = {}
 
@@ -66,6 +68,7 @@ class Tree:
             units[id(module)] = unit
             wrappers.update((id(wrapper), unit) for wrapper in wrapping)
             references.extend(map(self._forget_on_death, chain))
+            holders.append((weakref.ref(module), _members(module)))
             children = (
                 visit(child, f"{path}.{name}" if path else name, unit)
                 for name, child in children_of(module).items()
@@ -78,6 +81,7 @@ class Tree:
         self.root = self._by_path[self.prefix]
         assign_layers(self.root)
         self.units, self.wrappers, self._references = units, wrappers, references
+        self._holders = holders
         self.version += 1
 
     def find(self, module: nn.Module) -> Unit | None:
@@ -96,23 +100,19 @@ class Tree:
     def adopt(self, module: nn.Module) -> Unit | None:
         """Like `find`, but also for a module that was put into the model after it was walked."""
         unit = self.find(module)
-        root = self.root.module()
-        if unit is not None or root is None or id(module) in self._strangers:
-            return unit
-        if self._has_changed():
-            self.index(root)
+        if unit is None and id(module) not in self._strangers:
+            self.refresh(leaves_too=True)
             unit = self.find(module)
-        if unit is None:
-            self._strangers[id(module)] = module
+            if unit is None:
+                self._strangers[id(module)] = module
         return unit
 
-    def _has_changed(self) -> bool:
-        return any(
-            child is not None and id(child) not in self.units and id(child) not in self.wrappers
-            for unit in list(self.units.values())
-            if (module := unit.module()) is not None
-            for child in children_of(module).values()
-        )
+    def refresh(self, leaves_too: bool) -> None:
+        """Walk the model again if a submodule has been added, removed, replaced or moved."""
+        root = self.root.module()
+        holders = (pair for pair in self._holders if leaves_too or pair[1])
+        if root is not None and any(_members(module()) != known for module, known in holders):
+            self.index(root)
 
     def _forget_on_death(self, module: nn.Module) -> weakref.ref[nn.Module]:
         key = id(module)  # Another object may get it next.
@@ -124,6 +124,11 @@ class Tree:
         return weakref.ref(module, forget)
 
 
+def _members(module: nn.Module | None) -> object:
+    children = children_of(module) if module is not None else {}
+    return *children, *map(id, children.values())
+
+
 def type_name_of(module: nn.Module) -> str:
     cls = type(module)
     # FSDP2 and parametrisation swap in a subclass that they make up.
@@ -132,4 +137,6 @@ def type_name_of(module: nn.Module) -> str:
         if base is nn.Module or not cls.__name__.endswith(base.__name__):
             break
         cls = base
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", cls.__name__))
     return cls.__name__

@@ -9,8 +9,12 @@ _opscope_load() {
     while [ $# -gt 0 ]; do
         option=${1%%=*}
         case $1 in
+            -h | --help)
+                echo "source load.sh [--output=FOLDER] [--config=FILE] [--format=atb] [--max-size=SIZE]"
+                return 0
+                ;;
             *=*) value=${1#*=} ;;
-            *) value=${2-}; [ $# -gt 1 ] && shift ;;
+            *) case ${2---} in --*) value='' ;; *) value=$2; shift ;; esac ;;
         esac
         shift
         case $value in \~/*) value=$HOME/${value#??} ;; esac # The shell leaves ~ alone after "=".
@@ -34,7 +38,7 @@ _opscope_load() {
         echo "opscope: --format: \"$format\" is no format; use opscope or atb" >&2
         return 2
     fi
-    if ! printf '%s\n' "${max_size:-1}" | grep -Eiq '^[0-9]+(\.[0-9]+)? *([kmgt]i?)?b?$'; then
+    if ! printf '%s\n' "${max_size:-1}" | grep -Eiq '^[0-9.]*[1-9][0-9]*(\.[0-9]+)? *([kmgt]i?)?b?$'; then
         echo "opscope: --max-size: \"$max_size\" is not a size; write it as 500MB or 1.5GB" >&2
         return 2
     fi

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import itertools
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from opscope.store.naming import RUNS_FOLDER, unused_folder
 from opscope.store.schema import SCHEMAS
 
 _RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "atb_dump_data", MANIFEST)
+_OUR_FILES = re.compile(r"\.?(rank|reserve)-\d+|\.?\d+\.json")
 # How long after the first rank another may still arrive at a folder that nobody named.
 _JOIN_SECONDS = 600
 
@@ -102,10 +104,7 @@ def locked(folder: Path) -> Iterator[None]:
 def _prepare(folder: Path, kind: str, launch: Launch, force: bool) -> None:
     if not _awaits(folder, launch):
         for entry in _replaceable_entries(folder, force):
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.rmtree(entry)
-            else:
-                entry.unlink()
+            _remove_ours(entry)
         write_json(folder / MANIFEST, new_manifest(kind, launch.token))
     # An empty file says that this rank has arrived; `claim_rank` fills it.
     (folder / "ranks").mkdir(exist_ok=True)
@@ -138,6 +137,17 @@ def _replaceable_entries(folder: Path, force: bool) -> list[Path]:
             "or replace it with --force (force=True in Python)"
         )
     return taken
+
+
+def _remove_ours(entry: Path) -> None:
+    """Whatever the user has put among a run's tables stays."""
+    is_shared = entry.name != "atb_dump_data" and entry.is_dir() and not entry.is_symlink()
+    ours = [f for f in entry.iterdir() if _OUR_FILES.match(f.name)] if is_shared else [entry]
+    for file in ours:
+        if file.is_dir() and not file.is_symlink():
+            shutil.rmtree(file)
+        else:
+            file.unlink()
 
 
 def _launch_folder(kind: str, label: str, launch: Launch) -> Path:

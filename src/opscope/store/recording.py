@@ -54,7 +54,7 @@ class Recording:
             if self._writer is None:
                 self._writer = RunWriter(self.folder, self._kind, self._max_bytes)
                 self._mirror = self._make_mirror(self._writer) if self._make_mirror else None
-                self._writer.set_notices(list(self._notices))
+                self._writer.update_record(notices=list(self._notices))
                 if multiprocessing.parent_process():  # Its workers skip `atexit`.
                     multiprocessing.util.Finalize(None, self.close, exitpriority=0)
             return self._writer
@@ -72,14 +72,20 @@ class Recording:
                 if self._mirror:
                     self._mirror(batches, self._model)
 
-    def notice(self, text: str) -> None:
+    def set_unmatched(self, problems: dict[str, str]) -> None:
+        """Keep, by what the user wrote, why each name has matched nothing in this process."""
+        with self._lock:
+            if not self.ended:
+                self.writer().update_record(unmatched=problems)
+
+    def notice(self, text: str, again: bool = False) -> None:
         """Say something once, on screen and in the run."""
         with self._lock:
-            if text not in self._notices:
+            if again or text not in self._notices:
                 self._notices[text] = None
                 say(text)
                 if self._writer:
-                    self._writer.set_notices(list(self._notices))
+                    self._writer.update_record(notices=list(self._notices))
 
     def abort(self, error: Exception) -> None:
         with self._lock:

@@ -36,7 +36,7 @@ class RunFolder:
         return sorted(int(f.stem) for f in files if f.stem.isdecimal() and f.stat().st_size)
 
     def rank_record(self, rank: int) -> dict[str, Any]:
-        defaults = {"status": "recording", "notices": [], "model": []}
+        defaults = {"status": "recording", "notices": [], "unmatched": {}, "model": []}
         return defaults | read_json(rank_file(self.folder, rank))
 
     def notices(self) -> list[str]:

@@ -62,8 +62,8 @@ class RunWriter:
             if self.rank == 0 or not manifest["model"]:
                 write_json(self.folder / MANIFEST, manifest | {"model": model})
 
-    def set_notices(self, notices: list[str]) -> None:
-        self._record["notices"] = notices
+    def update_record(self, **fields: Any) -> None:
+        self._record |= fields
         with contextlib.suppress(OSError):
             self._save_record()
 

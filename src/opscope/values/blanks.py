@@ -14,6 +14,8 @@ IN_FLIGHT = "in flight"
 class Blanks:
     def __init__(self) -> None:
         self.in_use = False
+        # A buffer may be filled a slice at a time; it is blank until as many bytes as it has are.
+        self._filled: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._storages: weakref.WeakKeyDictionary[UntypedStorage, str] = weakref.WeakKeyDictionary()
 
     def of_input(self, kernel: Kernel, key: str, tensor: Tensor) -> str | None:
@@ -24,9 +26,14 @@ class Blanks:
         if kernel.allocates_only or (kernel.is_view and not kernel.is_wait):
             return self._storages.get(storage)
         # Any other kernel fills it, or uses what something that we cannot see has put there.
-        reason = self._storages.pop(storage, None)
-        self.in_use = len(self._storages) > 0
+        reason = self._storages.get(storage)
         fills = kernel.is_collective or key.partition(".")[0] in kernel.writes
+        if reason is None:
+            return None
+        self._filled[storage] = self._filled.get(storage, 0) + tensor.nbytes
+        if not fills or self._filled[storage] >= storage.nbytes():
+            del self._storages[storage]
+            self.in_use = len(self._storages) > 0
         return reason if kernel.is_wait or fills else None
 
     def of_output(self, kernel: Kernel, tensor: Tensor) -> str | None:
@@ -38,4 +45,4 @@ class Blanks:
         if kernel.allocates_only or kernel.is_collective:
             self.in_use = True
             self._storages[storage] = UNINITIALISED if kernel.allocates_only else IN_FLIGHT
-        return self._storages.get(storage)
+        return None if kernel.writes and not kernel.is_collective else self._storages.get(storage)

@@ -58,7 +58,7 @@ def read_config(file: Path) -> Settings:
         depth=config.depth or usual_depth,
         selectors=selectors,
         with_children=config.save_child,
-        backward=config.backward or any(s.phase in ("backward", "recompute") for s in selectors),
+        backward=config.backward or any(s.needs_backward for s in selectors),
         executions=_executions(document, config.exec_range),
         ranks=Ranges(tuple((rank, rank) for rank in ranks)) if ranks else None,
         devices=tuple(_parse_items(document, "device", config.device, _devices)),

@@ -37,6 +37,7 @@ class Dump:
         self._plan: Plan | None = None
         self._fitted: object = None
         self._described: object = None
+        self._unmatched_at: object = None
         self._book: tuple[RunWriter, ParameterBook] | None = None
         self._rounds_overlap = False
         self._held_notices: dict[str, None] = {}
@@ -87,27 +88,45 @@ class Dump:
             self._described = versions
 
     def commit(self, plan: Plan, root: Unit, batches: Batches) -> None:
-        if batches:
+        # Also with no rows, unless a config may be keeping a whole server's folder empty.
+        if batches or not self._is_live:
             self.describe_model()
+        if batches:
             self.recording.commit(batches)
             plan.has_recorded = True
-        elif not plan.has_recorded and (reason := plan.why_nothing(root)):
-            self.recording.notice(reason)
-        # A server may never end, so it is told at the end of its first round.
-        if root.executions and not plan.has_observed:
-            plan.has_observed = True
-            for problem in self._idle_selectors(plan, final=False) if self._is_live else ():
-                self.recording.notice(problem)
+        if self._is_live:
+            self._warn_early(plan, root)
+        elif (state := (self._described, plan.selection.count_idle())) != self._unmatched_at:
+            # Saved as it changes, since a worker may be killed and never close.
+            self._unmatched_at = state
+            self.recording.set_unmatched(self._unmatched(plan, final=True))
+        plan.has_observed |= root.executions > 0
 
     def close(self) -> list[str]:
-        """Return an explanation of each selector that never matched."""
+        """Explain whatever was asked for and never turned up."""
         disarm_all()
         if self._last_settings is None and not self._is_live:
             for text in self._held_notices:
                 self.recording.notice(text)
-        if self._plan is None or self.recording.ended:
+        plan = self._plan
+        if plan is None or self.recording.ended:
             return []
-        return self._idle_selectors(self._plan, final=True)
+        problems = self._unmatched(plan, final=True)
+        if not self._is_live:
+            self.recording.set_unmatched(problems)
+        elif not problems and (reason := plan.why_never(self._roots.units())):
+            return [reason]
+        return list(problems.values())
+
+    def _warn_early(self, plan: Plan, root: Unit) -> None:
+        """A server may never end, so each edit is judged at the end of its first round."""
+        problems = [] if plan.has_recorded else [plan.why_nothing(root)]
+        if root.executions and not plan.has_observed:
+            problems += self._unmatched(plan, final=False).values()
+        for problem in problems:
+            if problem is not None and problem not in plan.warnings:
+                plan.warnings.add(problem)
+                self.recording.notice(problem, again=True)
 
     def _covers_rank(self, settings: Settings, rank: int) -> bool:
         if settings.ranks is None or rank in settings.ranks:
@@ -129,11 +148,11 @@ class Dump:
     def _tree_versions(self) -> list[int]:
         return [tree.version for tree in self._roots.trees]
 
-    def _idle_selectors(self, plan: Plan, final: bool) -> list[str]:
+    def _unmatched(self, plan: Plan, final: bool) -> dict[str, str]:
         launch = current_launch()
-        return [
-            explanation
+        return self._roots.unmatched() | {
+            selector.text: explanation
             for selector, explanation in plan.selection.idle(self._roots.units()).items()
             if (final or (selector.rounds is None and selector.phase in (None, "forward")))
             and (selector.ranks is None or launch.rank in selector.ranks or launch.world_size == 1)
-        ]
+        }

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,8 @@ def op_id(row: Row) -> OpId:
 def list_tensors(
     store: RunFolder, selectors: Sequence[Selector], limit: int | None, outputs_only: bool
 ) -> Listing:
+    for selector in selectors:
+        _require_match(store, selector)
     rows = (
         row
         for rank in store.ranks()
@@ -54,14 +57,21 @@ def list_tensors(
         if row["role"] == "output" or not outputs_only
     )
     found = list(itertools.islice(rows, None if limit is None else limit + 1))
-    if selectors and not found:
-        places = store.table("ops", ["path", "kernel"]).group_by(["path", "kernel"]).aggregate([])
-        names = [place_name(**place) for place in places.to_pylist()]
-        nearest = f'; closest is "{closest(selectors[0].text, names)}"' if names else ""
-        raise InputError(f'--only: "{selectors[0].text}" matches no op of this run{nearest}')
     namer = namer_of(store)
     shown = [row | {"op": namer.name(op_id(row))} for row in found[:limit]]
     return Listing(shown, has_more=len(shown) < len(found))
+
+
+def _require_match(store: RunFolder, selector: Selector) -> None:
+    if any(next(_selected_rows(store, rank, [selector]), None) for rank in store.ranks()):
+        return
+    places = store.table("ops", ["path", "kernel"]).group_by(["path", "kernel"]).aggregate([])
+    place = re.split("[#@]", selector.text)[0]
+    nearest = closest(place, (place_name(**found) for found in places.to_pylist()))
+    hint = f'closest is "{nearest}"' if nearest else "it holds none"
+    if nearest == place:
+        hint = f'"{place}" is there, but not with that call, phase, round, rank or device'
+    raise InputError(f'--only: "{selector.text}" matches no op of this run; {hint}')
 
 
 def _selected_rows(store: RunFolder, rank: int, selectors: Sequence[Selector]) -> Iterator[Row]:

@@ -5,7 +5,6 @@ import bisect
 import functools
 import itertools
 import threading
-import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -19,6 +18,9 @@ from opscope.values.tripwire import Tripwire, arm
 
 # Up to this many values, checking the checksum at every use is cheap, and misses nothing.
 _ALWAYS_CHECKED = 1 << 15
+
+# Entries of dead parameters are dropped each time that this many new ones have come.
+_PRUNE_SLACK = 1 << 14
 
 _Place = tuple[object, ...]
 
@@ -38,31 +40,36 @@ class _Sighting:
 
 
 class _Parameter:
-    def __init__(self, reference: weakref.ref[Tensor]) -> None:
-        self.reference = reference
+    def __init__(self) -> None:
         self.sighting: _Sighting | None = None
         self.memo = Memo()
         self.lock = threading.Lock()
+        self.recently_used = True
 
 
 class ParameterBook:
     def __init__(self) -> None:
         # Lifting a tripwire's mark is not thread-safe, so overlapping rounds must do without.
         self.may_arm = True
+        # By id, with no reference: even a weak one makes `swap_tensors`, and so `.to()`, fail.
+        # A new tensor may inherit an id, but nothing in an entry is used without being checked.
         self._parameters: dict[int, _Parameter] = {}
+        self._prune_at = _PRUNE_SLACK
 
     def read(self, tensor: Tensor, reader: TensorReader, store: bool) -> Reading:
-        return self.sight(self.entry(tensor), tensor, reader, store).reading
+        return self.sight(tensor, reader, store).reading
 
-    def entry(self, tensor: Tensor) -> _Parameter:
-        key, parameters = id(tensor), self._parameters
-        if key not in parameters:
-            parameters[key] = _Parameter(weakref.ref(tensor, lambda _: parameters.pop(key, None)))
-        return parameters[key]
+    def _entry(self, tensor: Tensor) -> _Parameter:
+        if id(tensor) not in self._parameters and len(self._parameters) >= self._prune_at:
+            self._parameters = {k: p for k, p in list(self._parameters.items()) if p.recently_used}
+            self._prune_at = len(self._parameters) + _PRUNE_SLACK
+            for kept in list(self._parameters.values()):
+                kept.recently_used = False
+        return self._parameters.setdefault(id(tensor), _Parameter())
 
-    def sight(
-        self, parameter: _Parameter, tensor: Tensor, reader: TensorReader, store: bool
-    ) -> _Sighting:
+    def sight(self, tensor: Tensor, reader: TensorReader, store: bool) -> _Sighting:
+        parameter = self._parameters.get(id(tensor)) or self._entry(tensor)
+        parameter.recently_used = True
         memory = memory_of(tensor)
         last = parameter.sighting
         suffices = last and (last.reading[2] is not None or not store)
@@ -129,7 +136,7 @@ class ParameterViews:
         by_start = {start: tensor for tensor in tensors if (start := address_of(tensor))}
         self._starts = sorted(by_start)
         self._ends = [start + by_start[start].nbytes for start in self._starts]
-        self._parameters = [book.entry(by_start[start]) for start in self._starts]
+        self._parameters = [by_start[start] for start in self._starts]
 
     def divert(self, tape: Tape) -> Tape:
         """Return a tape that leaves the parameters' memory to this."""
@@ -156,11 +163,8 @@ class ParameterViews:
     def _read_view(
         self, position: int, tensor: Tensor, memory: Memory | None, store: bool
     ) -> Reading | None:
-        parameter, start = self._parameters[position], self._starts[position]
-        whole = parameter.reference()
-        if whole is None:
-            return None
-        sighting = self._book.sight(parameter, whole, self._reader, store)
+        whole, start = self._parameters[position], self._starts[position]
+        sighting = self._book.sight(whole, self._reader, store)
         self._armed[start] = sighting
         place = _place_of(tensor, memory)
         if place == sighting.place:

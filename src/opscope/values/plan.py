@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from opscope.messages import counted
 from opscope.ops.op import Op
 from opscope.ops.selection import Selection
 from opscope.ops.selector import device_matches
@@ -22,6 +23,7 @@ class Plan:
         )
         self.has_observed = False
         self.has_recorded = False
+        self.warnings: set[str] = set()
         self._devices_seen: set[str] = set()
         narrowed = settings.executions is not None or settings.devices
         self.takes = self._takes_narrowed if narrowed else self.selection.takes
@@ -58,6 +60,14 @@ class Plan:
                 'set it to "all", or to rounds still to come'
             )
         return None
+
+    def why_never(self, units: Sequence[Unit]) -> str | None:
+        """At the end, explain a dump whose `exec_range` was never reached."""
+        spans = self.settings.executions.spans if self.settings.executions else ()
+        ran = max((unit.executions for unit in units), default=0)
+        if self.has_recorded or not spans or any(first < ran for first, _ in spans):
+            return None
+        return f"exec_range was never reached: no op ran more than {counted(ran, 'time')}"
 
     def _takes_narrowed(self, op: Op) -> bool:
         settings = self.settings

@@ -17,7 +17,7 @@ from opscope.ops.selector import device_number
 from opscope.ops.source import caller_source
 from opscope.ops.unit import Unit
 from opscope.store.schema import SCHEMAS
-from opscope.torch_private import unobserved
+from opscope.torch_private import is_end_of_recomputation, unobserved
 from opscope.values.kernel_recorder import KernelRecorder
 from opscope.values.ownership import parameters_of
 from opscope.values.plan import Plan
@@ -66,7 +66,7 @@ class RoundRecorder(Observer):
         number = self._rows.running.pop(op, None)
         if number is None:
             return
-        if error is not None:
+        if error is not None and not is_end_of_recomputation(error):
             self._rows.errors[number] = ascii(error)[:1000]
         if op.kernel is not None:
             return
