@@ -104,6 +104,23 @@ def test_dispatch_modes_schemas_and_decompositions():
     assert private.decomposition_of(aten.mm.default) is None
 
 
+def test_a_mode_can_learn_whether_its_caller_had_autocast_on():
+    seen = []
+
+    class Mode(private.ObservingMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            keys = private.autocast_keys_passed(func)
+            seen.append(private.with_callers_autocast(keys, torch.is_autocast_enabled, "cpu"))
+            return func(*args)
+
+    x = torch.ones(1, 1, dtype=torch.bfloat16)
+    with Mode():
+        x.neg()
+        with torch.autocast("cpu"):
+            x.neg(), x.mm(x)
+    assert seen == [False, True, False]
+
+
 def test_node_numbers_and_the_way_into_backward(monkeypatch):
     number, running, calls = private.next_node_number(), [], []
     y = torch.ones(1, requires_grad=True) * 2

@@ -1,7 +1,7 @@
 """Every private torch API that opscope uses. tests/test_torch_private.py names any that breaks."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -194,19 +194,19 @@ def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: operator._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-_AUTOCAST_KEYS = (_C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA)
+AUTOCAST_KEYS = frozenset({_C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA})
 
 
-def autocast_keys_passed(operator: Operator) -> tuple[Any, ...]:
+def autocast_keys_passed(operator: Operator) -> frozenset[Any]:
     """Return the kinds of autocast that leave an operator alone, and so reach the ops it calls."""
     if not schema_of(operator) or not _C._dispatch_has_kernel(operator.name()):
-        return _AUTOCAST_KEYS
+        return AUTOCAST_KEYS
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    return tuple(key for key in _AUTOCAST_KEYS if not has_kernel(operator.name(), key))
+    return frozenset(key for key in AUTOCAST_KEYS if not has_kernel(operator.name(), key))
 
 
 def with_callers_autocast(
-    keys: Sequence[Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any
+    keys: frozenset[Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """torch turns autocast off inside a dispatch mode. Turn it back on, if the caller had it on."""
     try:

@@ -79,6 +79,7 @@ def test_a_module_that_fails_keeps_its_traceback_and_its_run(cli, script, tmp_pa
     assert "KeyError: 'mine'" in done.stderr
     (folder,) = (tmp_path / "opscope-runs").glob("*-dump-tool")
     assert column(folder, "round", path="") == [0]
+    assert f"the newest is opscope-runs/{folder.name}" in cli("show", ".", code=2).stderr
     assert done.stdout.splitlines()[-1] == f"Next: opscope show opscope-runs/{folder.name}"
 
 

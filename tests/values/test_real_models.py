@@ -260,6 +260,7 @@ class Applies(nn.Module):
     "make",
     [
         lambda: Applies(lambda x: torch.einsum("abc,adc->abd", x, x)),
+        lambda: Applies(lambda x: nn.functional.scaled_dot_product_attention(x, x, x)),
         lambda: Applies(lambda x: torch.cdist(x, x)),
         lambda: Applies(lambda x, gru: gru(x)[0], nn.GRU(8, 8)),
         lambda: Applies(lambda x, bilinear: bilinear(x, x), nn.Bilinear(8, 8, 3)),
@@ -274,6 +275,13 @@ def test_autocast_still_reaches_the_ops_inside_a_kernel(out, mode, make):
             result = model(x)
     assert result.dtype == expected.dtype
     assert torch.equal(result, expected)
+
+
+def test_a_kernel_whose_formula_depends_on_being_watched_is_named(out):
+    model = Applies(torch.linalg.svdvals)
+    with opscope.dump(model, out, depth="kernel"):
+        model(torch.eye(2))
+    assert "torch may compute aten._linalg_svd" in opscope.load_run(out).notices[0]
 
 
 def test_a_higher_order_operator(out):

@@ -1,8 +1,8 @@
 """Sees each kernel (ATen op) as the dispatcher runs it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.position import Positions
 from opscope.torch_private import (
+    AUTOCAST_KEYS,
     ObservingMode,
     Operator,
     autocast_keys_passed,
@@ -27,6 +28,8 @@ _IGNORED_NAMESPACES = ("prim", "profiler")
 # Kernels that call matrix products, which autocast then casts. Others that do, such as cdist's,
 # are reached through an op that has turned autocast off, and a mode is not told which is which.
 _FUSED_MODULES = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention", "_trilinear")
+# torch picks their formulas by whether a mode is on; for the last two, only the gradient's.
+_DELICATE = ("linalg_eig", "linalg_svd", "linalg_pinv", "linalg_lstsq", "prod", "cumprod")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,7 +40,9 @@ class Kernel:
     name: str  # aten.add
     overload: str  # aten.add.Tensor
     run: Callable[..., Any]
-    decomposition: Callable[..., Any] | None
+    decomposition: Any  # a function, or None
+    autocast_keys: frozenset[Any]  # those that reach the ops that it calls
+    is_delicate: bool
     ignored: bool
     argument_names: tuple[str, ...]
     writes: tuple[str, ...]  # the arguments that it changes in place
@@ -61,13 +66,14 @@ def _describe(operator: Operator) -> Kernel:
     may_call_others = not is_view and (
         decomposition is not None or namespace != "aten" or short_name in _FUSED_MODULES
     )
-    keys = autocast_keys_passed(operator) if may_call_others else ()
     kernel = _kernels[id(operator)] = Kernel(
         operator=operator,
         name=f"{namespace}.{short_name}",
         overload=str(operator),
-        run=_under_autocast(direct_call(operator), keys),
-        decomposition=decomposition and _under_autocast(decomposition, keys),
+        run=direct_call(operator),
+        decomposition=decomposition,
+        autocast_keys=autocast_keys_passed(operator) if may_call_others else frozenset(),
+        is_delicate=short_name.lstrip("_").startswith(_DELICATE),
         ignored=namespace in _IGNORED_NAMESPACES,
         argument_names=tuple(a.name for a in arguments) or tuple(map(str, range(64))),
         writes=tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
@@ -79,18 +85,19 @@ def _describe(operator: Operator) -> Kernel:
     return kernel
 
 
-def _under_autocast(run: Callable[..., Any], keys: Sequence[Any]) -> Callable[..., Any]:
-    return functools.partial(with_callers_autocast, keys, run) if keys else run
-
-
 class KernelMode(ObservingMode):
     """Reports each kernel as part of the running module or, outside any, of `find_holder()`."""
 
     def __init__(
-        self, positions: Positions, find_holder: Callable[[], Op | None] | None = None
+        self,
+        positions: Positions,
+        notice: Callable[[str], None],
+        find_holder: Callable[[], Op | None] | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._positions, self._find_holder = positions, find_holder
+        self._positions, self._notice, self._find_holder = positions, notice, find_holder
+        # Inside an op that autocast has handled, it is off.
+        self._autocast_keys = AUTOCAST_KEYS
 
     def __torch_dispatch__(
         self, func: Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
@@ -98,21 +105,30 @@ class KernelMode(ObservingMode):
         kernel = _kernels.get(id(func)) or _describe(func)
         kwargs = kwargs or {}
         if kernel.decomposition is not None and not types and not _any_nested(args):
-            return self._decompose(kernel.decomposition, args, kwargs)
+            return self._decompose(kernel, args, kwargs)
+
+        run = kernel.run
+        if kernel.autocast_keys:
+            run = partial(with_callers_autocast, self._autocast_keys & kernel.autocast_keys, run)
 
         module = self._positions.here.op or (self._find_holder and self._find_holder())
         observer = module.round.observer if module else None
         if not module or observer is None or not observer.kernels or kernel.ignored:
-            return kernel.run(*args, **kwargs)
+            return run(*args, **kwargs)
 
+        if kernel.is_delicate and (observer.backward or "linalg" in kernel.name):
+            self._notice(
+                f"torch may compute {kernel.name}, or its gradient, another way while kernels are "
+                'watched, and its last bits may differ; depth "module" changes nothing'
+            )
         op = _kernel_op(module, kernel)
         try:
             observer.enter_kernel(op, kernel, args, kwargs)
         except Exception as fault:
             op.round.fail(fault)
-            return kernel.run(*args, **kwargs)
+            return run(*args, **kwargs)
         try:
-            result = kernel.run(*args, **kwargs)
+            result = run(*args, **kwargs)
         except BaseException as error:
             op.round.report_exit(op, None, error)
             raise
@@ -122,14 +138,17 @@ class KernelMode(ObservingMode):
             op.round.fail(fault)
         return result
 
-    def _decompose(self, decomposition: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def _decompose(self, kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
         # Autograd normally turns `linear` into `t` and `addmm` before a mode sees it, but
         # inference_mode skips autograd. Doing it here gives kernels the same names under both.
+        outer = self._autocast_keys
+        self._autocast_keys = keys = outer & kernel.autocast_keys
         push_mode(self)
         try:
-            return decomposition(*args, **kwargs)
+            return with_callers_autocast(keys, kernel.decomposition, *args, **kwargs)
         finally:
             pop_mode()
+            self._autocast_keys = outer
 
 
 never_compile(KernelMode.__torch_dispatch__, nor_callees=True)

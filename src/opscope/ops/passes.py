@@ -1,6 +1,7 @@
 """Follows autograd in and out of its backward passes."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from opscope.ops.backward import BackwardPass
@@ -20,9 +21,9 @@ from opscope.torch_private import (
 
 
 class Passes:
-    def __init__(self, positions: Positions) -> None:
+    def __init__(self, positions: Positions, notice: Callable[[str], None]) -> None:
         self.trails = Trails()
-        self._positions = positions
+        self._positions, self._notice = positions, notice
         self._by_caller: dict[int, BackwardPass] = {}
 
     def current(self) -> BackwardPass | None:
@@ -54,7 +55,7 @@ class Passes:
         running = BackwardPass(self.trails.nearest_first(), builds_graph)
         self._by_caller[threading.get_ident()] = running
         if running.watches_kernels:
-            push_mode(KernelMode(self._positions, running.holder_of_kernel))
+            push_mode(KernelMode(self._positions, self._notice, running.holder_of_kernel))
         try:
             return inner(*args, **kwargs)
         finally:

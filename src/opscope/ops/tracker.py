@@ -43,7 +43,7 @@ class Tracker:
         self._roots = roots
         self._subscribers = subscribers
         self._positions = Positions()
-        self._passes = Passes(self._positions)
+        self._passes = Passes(self._positions, self._notice)
         self._patches: list[Patch] = []
         self._inner: Function = nn.Module.__call__
 
@@ -106,7 +106,7 @@ class Tracker:
         result = None
         here.round = round
         if watch_kernels:
-            push_mode(KernelMode(self._positions))
+            push_mode(KernelMode(self._positions, self._notice))
         try:
             result = self._call_any(here, round, module, args, kwargs)
             return result

@@ -126,7 +126,7 @@ class Tree:
 
 def _members(module: nn.Module | None) -> object:
     children = children_of(module) if module is not None else {}
-    return *children, *map(id, children.values())
+    return *children.keys(), *map(id, children.values())
 
 
 def type_name_of(module: nn.Module) -> str:

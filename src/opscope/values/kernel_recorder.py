@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from opscope.kernels.strided import append_rows, memory_of, split_arguments
 from opscope.ops.arguments import SCALAR_TYPES, Contents, Keyed, output_tensors
 from opscope.ops.dispatch import Kernel
@@ -40,12 +42,16 @@ class KernelRecorder:
         self._blanks = Blanks()
 
     def enter(self, op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
-        if not self._takes(op):
+        is_taken = self._takes(op)
+        if not is_taken and not self._blanks.in_use:
             return
         names = kernel.argument_names
         if kwargs:
             names, args = (*names[: len(args)], *kwargs), (*args, *kwargs.values())
         tensors, scalars = split_arguments(names, args, SCALAR_TYPES) or _split(names, args)
+        blanks = self._blanks.in_use and [self._blanks.of_input(kernel, *pair) for pair in tensors]
+        if not is_taken:
+            return
         number = self._rows.add_op(
             op,
             kernel.overload,
@@ -53,8 +59,7 @@ class KernelRecorder:
             None if op.phase == "backward" else caller_source(skip=1),
         )
         tape = self._tape_with_parameters or self._find_parameters(op)
-        if self._blanks.in_use:
-            blanks = [self._blanks.of_input(kernel, key, tensor) for key, tensor in tensors]
+        if blanks:
             _append_unless_blank(tape, number, "input", tensors, blanks)
         else:
             append_rows(tape, number, "input", tensors)
@@ -62,6 +67,8 @@ class KernelRecorder:
     def exit(self, op: Op, kernel: Kernel, result: Any) -> None:
         number = self._rows.running.pop(op, None)
         if number is None:
+            if kernel.allocates_only and isinstance(result, Tensor):
+                self._blanks.of_output(kernel, result)  # A selected kernel may yet be shown it.
             return
         rows = self._rows.tensors
         if kernel.overload in _RESHAPES and rows[-_ROW] == number:
