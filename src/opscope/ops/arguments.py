@@ -21,6 +21,7 @@ SCALAR_TYPES = frozenset(
     {type(None), bool, int, float, complex, str, slice}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format}
 )
+_SEQUENCES, _NUMPY_SCALARS = (tuple, list), (np.number, np.bool_)
 _MAX_DEPTH = 8
 # An object of no known kind may lead to the whole program; look only this far into it.
 _OBJECT_DEPTH = 2
@@ -62,13 +63,13 @@ class Contents:
 
     def _open(self, key: str, value: Any, within: tuple[int, ...]) -> None:
         prefix = f"{key}." if key else ""
-        if isinstance(value, tuple | list):
+        if isinstance(value, _SEQUENCES):
             if SCALAR_TYPES.issuperset(map(type, value)):
                 self.scalars.append((key, value))
             else:
                 names = getattr(value, "_fields", None) or map(str, range(len(value)))
                 self._add(zip(names, value, strict=False), prefix, within)
-        elif isinstance(value, np.number | np.bool_):
+        elif isinstance(value, _NUMPY_SCALARS):
             self.scalars.append((key, value.item()))
         elif _is_cache(value.__class__):
             self.caches.append((key, value))

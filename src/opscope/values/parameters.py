@@ -56,9 +56,6 @@ class ParameterBook:
         self._parameters: dict[int, _Parameter] = {}
         self._prune_at = _PRUNE_SLACK
 
-    def read(self, tensor: Tensor, reader: TensorReader, store: bool) -> Reading:
-        return self.sight(tensor, reader, store).reading
-
     def _entry(self, tensor: Tensor) -> _Parameter:
         if id(tensor) not in self._parameters and len(self._parameters) >= self._prune_at:
             self._parameters = {k: p for k, p in list(self._parameters.items()) if p.recently_used}
@@ -75,6 +72,11 @@ class ParameterBook:
         suffices = last and (last.reading[2] is not None or not store)
         if last and suffices and _is_current(last, tensor, memory, reader.memo):
             return last
+        if last and suffices and last.checked_in is None and memory and memory == last.place:
+            # A small one. The same summary object comes back only for the same checksum.
+            summary = strided.summarise(*memory, 1, parameter.memo.summaries)
+            if summary is last.reading[1]:
+                return last
         with parameter.lock:
             parameter.sighting = self._read_again(parameter, tensor, memory, reader, store)
             return parameter.sighting
@@ -93,7 +95,7 @@ class ParameterBook:
         wire = arm(tensor) if trusted and memory and self.may_arm else None
         probe = strided.probe(*memory) if wire and memory else 0
         for earlier in (parameter.memo.summaries, parameter.memo.payloads):
-            if len(earlier) > 1:
+            while len(earlier) > 1:
                 del earlier[next(iter(earlier))]  # type: ignore[arg-type]
         reading = reader.read_at(tensor, memory, store, parameter.memo)
 

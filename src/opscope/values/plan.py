@@ -12,7 +12,7 @@ from opscope.values.settings import Settings
 
 class Plan:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.settings_json = settings, settings.to_json()
         self.selection = Selection(settings.selectors, settings.depth, settings.with_children)
         self.may_take = self.selection.may_take
         self.watches_kernels = False

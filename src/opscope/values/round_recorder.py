@@ -46,7 +46,7 @@ class RoundRecorder(Observer):
             "device": device_number(round.device_of(self._root)),
             "thread": threading.current_thread().name,
             "time": datetime.now(UTC),
-            "settings": plan.settings.to_json(),
+            "settings": plan.settings_json,
         }
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
@@ -73,7 +73,7 @@ class RoundRecorder(Observer):
         # Only now is it known which submodules run, and has a lazy module got its parameters.
         store = self._plan.stores_modules
         for index, (name, parameter) in enumerate(parameters_of(op.unit, self._plan.may_take)):
-            reading = self._book.read(parameter, self._reader, store)
+            reading = self._book.sight(parameter, self._reader, store).reading
             self._rows.tensors += (number, "parameter", index, name, *reading)
         append_rows(self._tape, number, "output", output_tensors(result))
 
