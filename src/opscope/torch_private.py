@@ -209,11 +209,11 @@ def with_callers_autocast(
     keys: frozenset[Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """torch turns autocast off inside a dispatch mode. Turn it back on, if the caller had it on."""
-    try:
-        with _C._RestorePythonTLSSnapshot():
+    active = []
+    if keys:
+        # It raises if the mode was called from Python, as for `torch.cond`; nothing is off then.
+        with contextlib.suppress(RuntimeError), _C._RestorePythonTLSSnapshot():
             active = [key for key in keys if not _C._dispatch_tls_is_dispatch_key_excluded(key)]
-    except RuntimeError:  # The mode was called from Python, as for `torch.cond`; nothing is off.
-        active = []
     if not active:
         return run(*args, **kwargs)
     with contextlib.ExitStack() as guards:

@@ -1,12 +1,18 @@
 """Selectors, and the layers and ids that they refer to."""
 
+import contextlib
+
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from models import TOKENS, column, hugging_face, rows, toy
 from torch import nn
 
 import opscope
 from opscope.api.runs import open_store
+from opscope.ops.identity import path_name
+from opscope.ops.selector import parse_selectors
 from opscope.values.listing import list_tensors
 
 
@@ -160,3 +166,13 @@ def test_layers_are_the_outermost_units(out, make, layers):
         pass
     tree = opscope.load_run(out).manifest["model"]
     assert " ".join(unit["path"] for unit in tree if unit["level"] == "layer") == layers
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.text("ab.*?[]/#@=:,%f0-+( \\é", max_size=12), st.sampled_from(["", "re:", "in:", "id:"]))
+def test_any_text_is_a_selector_or_a_clear_error_and_any_path_has_a_name(text, kind):
+    with contextlib.suppress(opscope.InputError):
+        parse_selectors(kind + text)
+    assume(text != ".")  # torch allows no such path.
+    (selector,) = parse_selectors(path_name(text))
+    assert (selector.path, selector.kernel) == (text, None)

@@ -27,7 +27,7 @@ def path_name(path: str) -> str:
 
 
 def _encoded(character: str) -> str:
-    return {"-": "%2D", "~": "%7E"}.get(character) or quote(character, "", errors="surrogatepass")
+    return {"-": "%2D", "~": "%7E"}.get(character) or quote(character, "", errors="replace")
 
 
 def place_name(path: str, kernel: str | None) -> str:

@@ -167,7 +167,7 @@ def _parse_name(text: str, name: str) -> Selector:
     path, has_kernel, kernel = name.partition("/")
     if has_kernel and "." not in kernel:
         kernel = f"aten.{kernel}"
-    path = "" if path == ROOT_NAME else unquote(path, errors="surrogatepass")
+    path = "" if path == ROOT_NAME else unquote(path)
     return Selector(text, path=path, kernel=kernel or None)
 
 

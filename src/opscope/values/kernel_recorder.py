@@ -11,7 +11,8 @@ from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.source import caller_source
 from opscope.values.blanks import Blanks
 from opscope.values.ownership import all_parameters
-from opscope.values.parameters import ParameterBook, ParameterViews
+from opscope.values.parameter_views import ParameterViews
+from opscope.values.parameters import ParameterBook
 from opscope.values.plan import Plan
 from opscope.values.reading import Tape, TensorReader, kind_of, unread
 from opscope.values.rows import TENSOR_FIELDS, Rows

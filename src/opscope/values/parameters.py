@@ -1,11 +1,6 @@
 """Reads and stores each parameter once, and again only when it has changed."""
 
-import array
-import bisect
-import functools
-import itertools
 import threading
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,7 +8,7 @@ from torch import Tensor
 from opscope.kernels import strided
 from opscope.kernels.strided import Memory, address_of, memory_of
 from opscope.torch_private import version_of
-from opscope.values.reading import Memo, Reading, Tape, TensorReader, kind_of
+from opscope.values.reading import Memo, Reading, TensorReader
 from opscope.values.tripwire import Tripwire, arm
 
 # Up to this many values, checking the checksum at every use is cheap, and misses nothing.
@@ -26,7 +21,7 @@ _Place = tuple[object, ...]
 
 
 @dataclass(eq=False, slots=True)
-class _Sighting:
+class Sighting:
     """A parameter as it was last read."""
 
     reading: Reading
@@ -41,7 +36,7 @@ class _Sighting:
 
 class _Parameter:
     def __init__(self) -> None:
-        self.sighting: _Sighting | None = None
+        self.sighting: Sighting | None = None
         self.memo = Memo()
         self.lock = threading.Lock()
         self.recently_used = True
@@ -64,7 +59,7 @@ class ParameterBook:
                 kept.recently_used = False
         return self._parameters.setdefault(id(tensor), _Parameter())
 
-    def sight(self, tensor: Tensor, reader: TensorReader, store: bool) -> _Sighting:
+    def sight(self, tensor: Tensor, reader: TensorReader, store: bool) -> Sighting:
         parameter = self._parameters.get(id(tensor)) or self._entry(tensor)
         parameter.recently_used = True
         memory = memory_of(tensor)
@@ -88,8 +83,8 @@ class ParameterBook:
         memory: Memory | None,
         reader: TensorReader,
         store: bool,
-    ) -> _Sighting:
-        place = _place_of(tensor, memory)
+    ) -> Sighting:
+        place = place_of(tensor, memory)
         trusted = bool(place[0]) and (not tensor.is_cpu or tensor.numel() > _ALWAYS_CHECKED)
         # Armed before the read, so that no write falls between the two.
         wire = arm(tensor) if trusted and memory and self.may_arm else None
@@ -103,18 +98,18 @@ class ParameterBook:
         views = last.views if last and (last.reading, last.place) == (reading, place) else {}
         checked_in = reader.memo if trusted else None
         version = version_of(tensor) if trusted else 0
-        return _Sighting(reading, place, version, checked_in, wire, probe, views)
+        return Sighting(reading, place, version, checked_in, wire, probe, views)
 
 
-def _place_of(tensor: Tensor, memory: Memory | None) -> _Place:
+def place_of(tensor: Tensor, memory: Memory | None) -> _Place:
     if memory is not None:
         return memory
     address = address_of(tensor)
     return (address, tensor.dtype, tensor.shape, tensor.stride()) if address else (0,)
 
 
-def _is_current(last: _Sighting, tensor: Tensor, memory: Memory | None, round: Memo) -> bool:
-    if last.checked_in is None or last.place != _place_of(tensor, memory):
+def _is_current(last: Sighting, tensor: Tensor, memory: Memory | None, round: Memo) -> bool:
+    if last.checked_in is None or last.place != place_of(tensor, memory):
         return False
     if last.wire is None or memory is None:
         return last.checked_in is round and last.version == version_of(tensor)
@@ -125,70 +120,3 @@ def _is_current(last: _Sighting, tensor: Tensor, memory: Memory | None, round: M
         return False
     last.checked_in = round
     return True
-
-
-class ParameterViews:
-    """For one round's kernels, which see parameters and views of them as ordinary tensors."""
-
-    def __init__(
-        self, book: ParameterBook, reader: TensorReader, tensors: Iterable[Tensor]
-    ) -> None:
-        self._book, self._reader = book, reader
-        self._armed: dict[int, _Sighting] = {}
-        by_start = {start: tensor for tensor in tensors if (start := address_of(tensor))}
-        self._starts = sorted(by_start)
-        self._ends = [start + by_start[start].nbytes for start in self._starts]
-        self._parameters = [by_start[start] for start in self._starts]
-
-    def divert(self, tape: Tape) -> Tape:
-        """Return a tape that leaves the parameters' memory to this."""
-        spans = array.array("Q", itertools.chain(*zip(self._starts, self._ends, strict=True)))
-        read = functools.partial(self._read, tape.payloads is not None)
-        return tape._replace(set_aside=spans.tobytes(), read_slowly=read)
-
-    def _read(self, store: bool, tensor: Tensor, memory: Memory | None) -> Reading:
-        address = memory[0] if memory else address_of(tensor)
-        # A linear layer shows its weight three times. After the first, only the wire is asked.
-        armed = self._armed.get(address)
-        if armed and armed.wire and armed.wire.is_intact(tensor):
-            if memory == armed.place:
-                return armed.reading
-            if memory in armed.views:
-                return armed.views[memory]
-        position = bisect.bisect_right(self._starts, address) - 1
-        if position >= 0 and address < self._ends[position]:
-            reading = self._read_view(position, tensor, memory, store)
-            if reading is not None:
-                return reading
-        return self._reader.read_at(tensor, memory, store, self._reader.memo)
-
-    def _read_view(
-        self, position: int, tensor: Tensor, memory: Memory | None, store: bool
-    ) -> Reading | None:
-        whole, start = self._parameters[position], self._starts[position]
-        sighting = self._book.sight(whole, self._reader, store)
-        self._armed[start] = sighting
-        place = _place_of(tensor, memory)
-        if place == sighting.place:
-            return sighting.reading
-        if place in sighting.views:
-            return sighting.views[place]
-
-        size, offset = tensor.itemsize, address_of(tensor) - start
-        strides = [stride * size for stride in tensor.stride()]
-        end = (
-            offset
-            + size
-            + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
-        )
-        if sighting.place[0] != start or not whole.is_contiguous() or end > whole.nbytes:
-            return None
-        if not tensor.numel() or tensor.is_conj() or tensor.is_neg():
-            return None
-        _, summary, _ = self._reader.read_at(tensor, memory, False, self._reader.memo)
-        kind = kind_of(tensor.dtype, tensor.shape, tensor.device, None, (size, offset, *strides))
-        # Decoding takes a new slice of a table of positions at every step.
-        if len(sighting.views) > 1024:
-            sighting.views.clear()
-        reading = sighting.views[place] = kind, summary, sighting.reading[2]
-        return reading
