@@ -237,7 +237,8 @@ def test_a_loaded_shell(cli, script, tmp_path, shell):
     folder = cli("scripts").stdout.strip()
     assert f"source {folder}/load.sh" in cli().stdout
     (tmp_path / "own").mkdir()
-    (tmp_path / "own" / "sitecustomize.py").write_text("print('theirs ran')")
+    # One write, since several processes start at once and their prints would interleave.
+    (tmp_path / "own" / "sitecustomize.py").write_text("import os; os.write(1, b'theirs ran\\n')")
     (tmp_path / "config.json").write_text('{"dump_enable": true, "exec_range": "all", "ids": "3"}')
     commands = f"""
 set -eu
