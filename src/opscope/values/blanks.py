@@ -23,13 +23,11 @@ class Blanks:
         if not address_of(tensor):
             return None
         storage = tensor.untyped_storage()
-        if kernel.allocates_only or (kernel.is_view and not kernel.is_wait):
-            return self._storages.get(storage)
-        # Any other kernel fills it, or uses what something that we cannot see has put there.
         reason = self._storages.get(storage)
+        if reason is None or kernel.allocates_only or (kernel.is_view and not kernel.is_wait):
+            return reason
+        # Any other kernel fills it, or uses what something that we cannot see has put there.
         fills = kernel.is_collective or key.partition(".")[0] in kernel.writes
-        if reason is None:
-            return None
         self._filled[storage] = self._filled.get(storage, 0) + tensor.nbytes
         if not fills or self._filled[storage] >= storage.nbytes():
             del self._storages[storage]
