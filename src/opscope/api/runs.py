@@ -11,7 +11,7 @@ from opscope.store.run import Run, RunFolder
 from opscope.store.schema import FORMAT_NAME
 
 
-def open_store(folder: Path) -> RunFolder:
+def open_store(folder: Path, salvage: bool = False) -> RunFolder:
     if _is_ours(folder):
         return RunFolder(folder)
     if is_atb(folder):

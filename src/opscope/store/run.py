@@ -43,6 +43,10 @@ class RunFolder:
         texts = (text for rank in self.ranks() for text in self.rank_record(rank)["notices"])
         return list(dict.fromkeys(texts))
 
+    def is_whole(self) -> bool:
+        """Whether the recording ended as planned and nothing that has been read was damaged."""
+        return all(self.rank_record(rank)["status"] == "complete" for rank in self.ranks())
+
     def batches(
         self, table: str, rank: int, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
