@@ -1,26 +1,55 @@
 """Opening what was recorded."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from opscope.errors import InputError
 from opscope.formats.atb import AtbFolder, is_atb
+from opscope.formats.msprobe import MsprobeFolder, is_msprobe
+from opscope.formats.named import NamedFolder, tensor_files
 from opscope.store.manifest import MANIFEST, read_json
 from opscope.store.naming import RUNS_FOLDER
 from opscope.store.run import Run, RunFolder
+from opscope.store.salvage import SalvagedFolder, has_tables
 from opscope.store.schema import FORMAT_NAME
 
+_ACCEPTED = (
+    "give the folder of an opscope run, an ATB dump, msProbe's dump.json or a folder above it, "
+    "or a .npz, .safetensors or .npy file or a folder of them"
+)
 
-def open_store(folder: Path, salvage: bool = False) -> RunFolder:
-    if _is_ours(folder):
-        return RunFolder(folder)
+
+def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ()) -> RunFolder:
+    """Open a run, or another tool's files as one (docs/foreign.md).
+
+    With `salvage`, damage and a newer format are notices rather than errors. `names` are paths
+    known to exist, which settle whether a saved tensor's key `a.output` is a module or a's output.
+    """
+    try:
+        folder.stat()
+    except (OSError, ValueError) as error:
+        reason = "cannot be read" if isinstance(error, PermissionError) else "does not exist"
+        raise InputError(f"{folder}: not a run, as it {reason}; check the path") from None
+    if folder.name == MANIFEST and _is_ours(folder.parent):
+        folder = folder.parent
+    if _is_ours(folder) or (salvage and has_tables(folder)):
+        return SalvagedFolder(folder) if salvage else RunFolder(folder)
     if is_atb(folder):
-        return AtbFolder(folder)
+        return AtbFolder(folder, salvage)
+    if is_msprobe(folder):
+        return MsprobeFolder(folder)
+    if has_tables(folder):
+        return RunFolder(folder)  # It says what is wrong with the manifest.
+    if tensor_files(folder):
+        return NamedFolder(folder, names)
     # The output folder of load.sh, say.
     inside = sorted(run for run in (folder / RUNS_FOLDER).glob("*") if _is_ours(run))
     if inside:
         raise InputError(f"{folder}: not a run, but it holds some; the newest is {inside[-1]}")
-    return RunFolder(folder)
+    if folder.suffix.lower() in (".pt", ".pth", ".pkl"):
+        raise InputError(f"{folder}: a pickle; save its tensors with safetensors.torch.save_file")
+    raise InputError(f"{folder}: not a run, nor any known kind of dump; {_ACCEPTED}")
 
 
 def _is_ours(folder: Path) -> bool:
@@ -32,7 +61,7 @@ def _is_ours(folder: Path) -> bool:
 
 
 def load_run(folder: str | os.PathLike[str]) -> Run:
-    """Open the run, or the ATB dump, in `folder`.
+    """Open the run, the ATB or msProbe dump, or the named tensors at this path.
 
     A run may be finished, killed, or still being recorded.
     """

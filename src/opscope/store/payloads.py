@@ -24,7 +24,7 @@ _SHARD_BYTES = 8 << 20
 _SHARD_TENSORS = 1000
 _QUEUE_BYTES = 256 << 20
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
@@ -46,7 +46,7 @@ class _Shard:
 
     def add(self, snapshot: Snapshot, dtype: str, shape: Sequence[int]) -> int:
         number = self.first + len(self.snapshots)
-        known = _SAFETENSORS_DTYPES.get(dtype)
+        known = SAFETENSORS_DTYPES.get(dtype)
         self.header[str(number)] = {
             "dtype": known or "U8",
             "shape": shape if known else [len(snapshot)],

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from opscope.store.schema import SCHEMAS
 from opscope.store.twin import ParquetTwin
 
 _BATCH_ROWS = 1 << 15
@@ -38,6 +39,11 @@ class StreamWriter:
         # Without room for the twin, the stream stays, and reads just as well.
         if self.twin.finish():
             self._file.unlink(missing_ok=True)
+
+
+def schema_of(table: str, columns: Sequence[str] | None) -> pa.Schema:
+    whole = SCHEMAS[table]
+    return pa.schema(map(whole.field, columns), whole.metadata) if columns else whole
 
 
 def read_batches(stem: Path, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:

@@ -10,6 +10,7 @@ from opscope.errors import InputError
 from opscope.formats.atb.csv_write import COLUMNS, MISSING
 from opscope.formats.atb.dtypes import BY_ATB_NAME, BY_NAME, UNDEFINED, Dtype
 from opscope.formats.atb.layout import OP_ID, Row, Slot
+from opscope.formats.statistics import finite_statistics
 from opscope.inputs.numbers import readings
 from opscope.inputs.table import Table, read_table
 from opscope.inputs.words import shown
@@ -92,13 +93,4 @@ def _finite_statistics(
         return {}
     if largest is not None and smallest is not None and largest < smallest:
         largest = smallest = None  # ATB's starting values: every element was NaN.
-    given = {"max": largest, "min": smallest, "mean": mean, "l2_norm": norm}
-    negative = int(smallest == -math.inf)
-    counts = {
-        "nan_count": int(math.isnan(norm)),
-        "inf_count": int(largest == math.inf) + negative,
-        "neg_inf_count": negative,
-    }
-    finite = {name: v for name, v in given.items() if v is not None and math.isfinite(v)}
-    note = "counts of NaN and Inf are lower bounds" if any(counts.values()) else None
-    return finite | counts | {"note": note}
+    return finite_statistics(largest, smallest, mean, norm, has_nan=math.isnan(norm))

@@ -2,10 +2,8 @@
 
 from opscope.formats.atb.layout import Row
 from opscope.formats.atb.scan import Entry
+from opscope.formats.statistics import with_statistics
 from opscope.kernels.buffers import summarise_bytes
-from opscope.kernels.summary import statistics
-
-STATISTIC_COLUMNS = frozenset(statistics([]))
 
 
 class Measurer:
@@ -28,8 +26,4 @@ class Measurer:
                 )
         self._last_round = known
 
-        rows = [row for row, _ in tensors]
-        columns = {name: c.tolist() for name, c in statistics(list(summaries.values())).items()}
-        for nth, position in enumerate(summaries):
-            rows[position] = rows[position] | {name: c[nth] for name, c in columns.items()}
-        return rows
+        return with_statistics([row for row, _ in tensors], summaries)

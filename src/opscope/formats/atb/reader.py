@@ -14,15 +14,16 @@ from opscope.errors import InputError
 from opscope.formats.atb.identify import RoundRows, foreign_model, foreign_rows, recorded_rows
 from opscope.formats.atb.layout import ROOT, Row
 from opscope.formats.atb.locate import Process, find_processes
-from opscope.formats.atb.measure import STATISTIC_COLUMNS, Measurer
+from opscope.formats.atb.measure import Measurer
 from opscope.formats.atb.scan import RoundScan
 from opscope.formats.atb.sidecar import Sidecar
-from opscope.messages import counted, printable
+from opscope.formats.foreign import foreign_manifest, foreign_record, order_of_events
+from opscope.formats.statistics import STATISTIC_COLUMNS
+from opscope.messages import printable
 from opscope.store.run import RunFolder
-from opscope.store.schema import FORMAT_NAME, FORMAT_VERSION, SCHEMAS
+from opscope.store.tables import schema_of
 
 _CACHED_ROUNDS = 16
-_SHOWN_NOTICES = 20
 # A payload's number is its round folder's position in the rank, and its own in that folder.
 _PAYLOADS_PER_ROUND = 10**8
 
@@ -36,8 +37,11 @@ class _RoundFolder(NamedTuple):
 class AtbFolder(RunFolder):
     """A rank is a process folder or, in a tree that opscope wrote, the rank that it was."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, salvage: bool = False) -> None:
         self.folder = folder
+        self._salvage = salvage
+        # By rank and round, the positions of the folders that hold its ops.
+        self._holders: dict[int, dict[int, list[int]]] = {}
         self._folders: dict[int, list[_RoundFolder]] = {}
         self._models: dict[int, list[Row]] = {}
         self._records: dict[int, Row] = {}
@@ -56,19 +60,7 @@ class AtbFolder(RunFolder):
     @functools.cached_property
     def manifest(self) -> dict[str, Any]:  # type: ignore[override]
         rank = self.ranks()[0]
-        return {
-            "format": FORMAT_NAME,
-            "format_version": FORMAT_VERSION,
-            "kind": "dump",
-            "source_format": "atb",
-            "launch": None,
-            "created": None,
-            "command": [],
-            "versions": {},
-            "hardware": {},
-            "numbers": dict.fromkeys(SCHEMAS, "measured"),
-            "model": self._models.get(rank) or self.rank_record(rank)["model"],
-        }
+        return foreign_manifest("atb", self._models.get(rank) or self.rank_record(rank)["model"])
 
     def ranks(self) -> list[int]:
         return sorted(self._folders)
@@ -77,43 +69,37 @@ class AtbFolder(RunFolder):
         if rank not in self._records:
             notices: list[str] = []
             ops: dict[str, Row] = {}
+            holders: dict[int, list[int]] = {}
             for nth in range(len(self._folders[rank])):
                 rows, found = self._read_round(rank, nth)
                 notices += found
                 ops |= {op["folder"]: op for op in rows.ops}
-            if (more := len(notices) - _SHOWN_NOTICES) > 0:
-                notices[_SHOWN_NOTICES:] = [f"and {counted(more, 'more problem')} in rank {rank}"]
-            self._records[rank] = {
-                "rank": rank,
-                "pid": self._folders[rank][0].process.pid,
-                "status": "complete",
-                "notices": list(map(printable, notices)),
-                "model": self._models.get(rank) or foreign_model(ops.values()),
-            }
+                for round in {row["round"] for row in (*rows.rounds, *rows.ops)}:
+                    holders.setdefault(round, []).append(nth)
+            self._holders[rank] = holders
+            model = self._models.get(rank) or foreign_model(ops.values())
+            pid = self._folders[rank][0].process.pid
+            self._records[rank] = foreign_record(rank, pid, notices, model)
         return self._records[rank]
+
+    def is_whole(self) -> bool:
+        # Each of a tree's notices is about something that could not be read.
+        return not self.notices()
 
     def batches(
         self, table: str, rank: int, columns: Sequence[str] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """Yield a batch for each round folder. Tensors' bytes are only read for statistics."""
-        whole = SCHEMAS[table]
-        schema = pa.schema(map(whole.field, columns), whole.metadata) if columns else whole
+        """Yield a batch for each round. Tensors' bytes are only read for statistics."""
+        schema = schema_of(table, columns)
         measurer = Measurer() if STATISTIC_COLUMNS.intersection(schema.names) else None
-        rounds: dict[tuple[str, int], Row] = {}
-        for nth in range(len(self._folders.get(rank, ()))):
-            found, _ = self._read_round(rank, nth)
-            if table == "rounds":
-                # A round is in several folders if it ran an op twice.
-                rounds |= {(row["root"], row["round"]): row for row in found.rounds}
-            elif table == "ops":
-                yield pa.RecordBatch.from_pylist(found.ops, schema)
-            elif table == "tensors":
-                rows = (
-                    measurer.measure(found.tensors) if measurer else [r for r, _ in found.tensors]
-                )
-                yield pa.RecordBatch.from_pylist(rows, schema)
-        if rounds:
-            yield pa.RecordBatch.from_pylist([rounds[key] for key in sorted(rounds)], schema)
+        for found in self._rounds(rank) if table != "timings" else ():
+            if table != "tensors":
+                rows = found.ops if table == "ops" else found.rounds
+            elif measurer:
+                rows = measurer.measure(found.tensors)
+            else:
+                rows = [row for row, _ in found.tensors]
+            yield pa.RecordBatch.from_pylist(rows, schema)
 
     def payload(self, row: Mapping[str, Any]) -> NDArray[np.uint8]:
         nth, position = divmod(int(row["payload"]), _PAYLOADS_PER_ROUND)
@@ -121,6 +107,22 @@ class AtbFolder(RunFolder):
         if entry.holder is None:
             raise InputError(printable(str(entry.problem)))
         return entry.holder.read()
+
+    def _rounds(self, rank: int) -> Iterator[RoundRows]:
+        folders = self._folders.get(rank, [])
+        if not any(folder.sidecar for folder in folders):
+            yield from (self._read_round(rank, nth)[0] for nth in range(len(folders)))
+            return
+        # Folders go by each op's own count, so one round is in several if it ran an op twice.
+        self.rank_record(rank)
+        for round, holders in sorted(self._holders[rank].items()):
+            parts = [self._read_round(rank, nth)[0] for nth in holders]
+            roots = {r["root"]: r for part in parts for r in part.rounds if r["round"] == round}
+            ops = [op for part in parts for op in part.ops if op["round"] == round]
+            tensors = [pair for part in parts for pair in part.tensors if pair[0]["round"] == round]
+            order = order_of_events(ops, [row for row, _ in tensors])
+            ops.sort(key=lambda op: op["op"])
+            yield RoundRows(list(roots.values()), ops, [tensors[position] for position in order])
 
     def _add_ours(self, process: Process) -> bool:
         sidecar = Sidecar(process.root, process.name) if process.root else None
@@ -137,7 +139,12 @@ class AtbFolder(RunFolder):
 
     def _scan_round(self, rank: int, nth: int) -> tuple[RoundRows, list[str]]:
         process, sidecar, execution = self._folders[rank][nth]
-        scan = RoundScan(process.rounds[execution])
+        try:
+            scan = RoundScan(process.rounds[execution])
+        except InputError as error:
+            if not self._salvage:
+                raise
+            return RoundRows([], [], []), [f"{error} (that round was left out)"]
         try:
             recorded = recorded_rows(scan, sidecar, execution) if sidecar else None
         except InputError as error:  # A kill leaves the last round so, and must spare the others.
