@@ -7,7 +7,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 
 python_add_library(_native MODULE WITH_SOABI
   module.c rows.c scan.c tensors.c
-  isa.c layout.c pool.c summary.c wide.c block_portable.c)
+  isa.c layout.c peak.c pool.c summary.c wide.c block_portable.c)
 
 # Only these files may use wider instructions; isa.c decides at run time whether to call them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

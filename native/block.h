@@ -32,12 +32,19 @@ typedef struct {
     double *buckets;
 } Projection;
 
-/* The loops of one instruction set. `values` holds BLOCK values of F32, BF16 or F16, and both
- * return the same hash of them. */
+/* The bits of the largest finite magnitude so far, and the flags of peak.h. */
+typedef struct {
+    uint64_t magnitude;
+    unsigned flags;
+} Peak;
+
+/* The loops of one instruction set. For the first two, `values` holds BLOCK values of F32, BF16 or
+ * F16, and both return the same hash of them. */
 typedef struct {
     const char *name;
     uint64_t (*measure)(const void *values, Dtype, const Projection *, Lanes *);
     uint64_t (*hash)(const void *values, Dtype);
+    void (*peak)(const void *values, Dtype, size_t count, Peak *);
 } BlockLoops;
 
 extern const BlockLoops portable_loops, avx2_loops, avx512_loops;

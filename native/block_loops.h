@@ -12,6 +12,7 @@
 #include <math.h>
 
 #include "block.h"
+#include "peak_loops.h"
 
 enum {
     MAGNITUDE = 0x7fffffff,
@@ -143,4 +144,4 @@ static uint64_t hash(const void *values, Dtype dtype) {
     return hash_block(values, F16);
 }
 
-const BlockLoops LOOPS = {LOOPS_NAME, measure, hash};
+const BlockLoops LOOPS = {LOOPS_NAME, measure, hash, raise_peak};

@@ -21,6 +21,12 @@ FUNCTION(summarise) {
     return scan(&layout, args[MEMORY_FIELDS], args[MEMORY_FIELDS + 1]);
 }
 
+FUNCTION(peak) {
+    Layout layout;
+    if (!has_count(given, MEMORY_FIELDS + 1) || !parse_layout(args, &layout)) return NULL;
+    return scan_peak(&layout, args[MEMORY_FIELDS]);
+}
+
 FUNCTION(probe) {
     Layout layout;
     if (!has_count(given, MEMORY_FIELDS) || !parse_layout(args, &layout)) return NULL;
@@ -72,6 +78,7 @@ static PyObject *py_meet_torch(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 static PyMethodDef methods[] = {
     ENTRY(summarise),
+    ENTRY(peak),
     ENTRY(probe),
     ENTRY(gather),
     ENTRY(memory_of),

@@ -1,5 +1,7 @@
 #include "scan.h"
 
+#include "peak.h"
+
 enum {
     /* Below this many values, handing the GIL over costs more than the work takes. */
     RELEASE_GIL_COUNT = 1 << 18,
@@ -67,6 +69,17 @@ PyObject *scan(const Layout *layout, PyObject *threads, PyObject *seen) {
     Py_XDECREF(earlier);
     Py_DECREF(key);
     return summary;
+}
+
+PyObject *scan_peak(const Layout *layout, PyObject *threads) {
+    long thread_count = PyLong_AsLong(threads);
+    if (PyErr_Occurred()) return NULL;
+    if (layout->dtype > F64) return PyErr_Format(PyExc_ValueError, "only floats have a peak");
+    unsigned flags;
+    PyThreadState *released = release_gil_for(layout);
+    double peak = find_peak(layout, chosen_loops, (unsigned)thread_count, &flags);
+    retake_gil(released);
+    return Py_BuildValue("dI", peak, flags);
 }
 
 PyObject *snapshot(const Layout *layout) {

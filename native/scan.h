@@ -17,6 +17,9 @@ bool parse_layout(PyObject *const memory[MEMORY_FIELDS], Layout *);
 /* Returns a Summary as bytes. If `seen` is a dict, values that it knows cost only a checksum. */
 PyObject *scan(const Layout *, PyObject *threads, PyObject *seen);
 
+/* Returns a float tensor's largest finite magnitude and the flags of peak.h, as a tuple. */
+PyObject *scan_peak(const Layout *, PyObject *threads);
+
 /* Returns the values, in logical order, as bytes. */
 PyObject *snapshot(const Layout *);
 

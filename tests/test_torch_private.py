@@ -133,3 +133,21 @@ def test_node_numbers_and_the_way_into_backward(monkeypatch):
     )
     y.backward(retain_graph=True)
     assert (running, calls, private.running_node()) == ([y.grad_fn], [False], None)
+
+
+def test_a_mode_can_be_taken_from_under_another():
+    seen = []
+
+    class Mode(private.ObservingMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args)
+
+    x, lower, upper = torch.ones(1), Mode(), Mode()
+    private.push_mode(lower)
+    with upper:
+        private.remove_mode(lower)
+        private.remove_mode(lower)
+        x.neg()
+    x.neg()
+    assert seen == [upper]

@@ -156,6 +156,14 @@ def pop_mode() -> Any:
     return _C._pop_torch_dispatch_stack(None)
 
 
+def remove_mode(mode: ObservingMode) -> None:
+    """Take a mode off this thread's stack, wherever in it that is, if it is there at all."""
+    modes = [pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            push_mode(other)
+
+
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Run our own torch ops where no dispatch mode, autocast, vmap or autograd sees them."""

@@ -15,6 +15,11 @@ def summarise(
 ) -> bytes:
     """Return one SUMMARY record. Values already in `seen` cost only a pass for their checksum."""
 
+def peak(
+    address: int, dtype: int, shape: _Dims, strides: _Dims, threads: int, /
+) -> tuple[float, int]:
+    """Return a float tensor's largest finite magnitude, and the flags of kernels/peaks.py."""
+
 def probe(address: int, dtype: int, shape: _Dims, strides: _Dims, /) -> int:
     """Hash about 16 values spread over the tensor."""
 

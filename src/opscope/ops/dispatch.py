@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -85,17 +85,49 @@ def _describe(operator: Operator) -> Kernel:
     return kernel
 
 
+class Bystander(Protocol):
+    """Watches what belongs to no round: the loss, gradient clipping, the optimiser."""
+
+    def enter_outside(self, kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
+        """A kernel is about to run. Unless the answer is None, `exit_outside` is given it."""
+
+    def exit_outside(self, entered: Any, result: Any) -> None:
+        """It has returned."""
+
+    def enter_backward(self, roots: Sequence[Any]) -> None:
+        """A backward pass is about to start from these tensors or edges."""
+
+    def exit_backward(self) -> None:
+        """It has ended without an error."""
+
+    def abort(self, error: Exception) -> None:
+        """One of the above has raised."""
+
+
+def tell(bystander: Bystander, method: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return method(*arguments)
+    except Exception as fault:
+        bystander.abort(fault)
+        return None
+
+
 class KernelMode(ObservingMode):
-    """Reports each kernel as part of the running module or, outside any, of `find_holder()`."""
+    """Reports each kernel as part of the running module or, outside any, of `find_holder()`.
+
+    What is left over goes to the bystander.
+    """
 
     def __init__(
         self,
         positions: Positions,
         notice: Callable[[str], None],
         find_holder: Callable[[], Op | None] | None = None,
+        bystander: Bystander | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._positions, self._notice, self._find_holder = positions, notice, find_holder
+        self._bystander = bystander
         # Inside an op that autocast has handled, it is off.
         self._autocast_keys = AUTOCAST_KEYS
 
@@ -112,6 +144,13 @@ class KernelMode(ObservingMode):
             run = partial(with_callers_autocast, self._autocast_keys & kernel.autocast_keys, run)
 
         module = self._positions.here.op or (self._find_holder and self._find_holder())
+        if not module and (bystander := self._bystander) and not kernel.ignored:
+            entered = tell(bystander, bystander.enter_outside, kernel, args, kwargs)
+            result = run(*args, **kwargs)
+            if entered is not None:
+                tell(bystander, bystander.exit_outside, entered, result)
+            return result
+
         observer = module.round.observer if module else None
         if not module or observer is None or not observer.kernels or kernel.ignored:
             return run(*args, **kwargs)

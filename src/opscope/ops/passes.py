@@ -6,8 +6,8 @@ from typing import Any
 
 from opscope.ops.backward import BackwardPass
 from opscope.ops.boundaries import end_waiting_rounds
-from opscope.ops.dispatch import KernelMode
-from opscope.ops.op import Args, Kwargs
+from opscope.ops.dispatch import Bystander, KernelMode, tell
+from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.patch import Function
 from opscope.ops.position import Positions
 from opscope.ops.trails import Trails
@@ -23,6 +23,7 @@ from opscope.torch_private import (
 class Passes:
     def __init__(self, positions: Positions, notice: Callable[[str], None]) -> None:
         self.trails = Trails()
+        self.bystander: Bystander | None = None
         self._positions, self._notice = positions, notice
         self._by_caller: dict[int, BackwardPass] = {}
 
@@ -31,13 +32,17 @@ class Passes:
         own = self._by_caller.get(threading.get_ident())
         return own or next(reversed(list(self._by_caller.values())), None)
 
+    def holder_of_kernel(self) -> Op | None:
+        running = self.current() if self._by_caller else None
+        return running.holder_of_kernel() if running else None
+
     def wrap(self, inner: Function) -> Function:
         def run_backward(*args: Any, **kwargs: Any) -> Any:
             # A gradient that a module takes for its own ends is part of its forward.
             if self._positions.here.round is not None or is_capturing_graph():
                 return inner(*args, **kwargs)
             if running_node() is None:
-                return self._run(inner, args, kwargs)
+                return self._run_and_tell(inner, args, kwargs)
             running = self.current()
             if running is None:
                 return inner(*args, **kwargs)
@@ -50,16 +55,27 @@ class Passes:
         never_compile(run_backward, nor_callees=False)
         return run_backward
 
+    def _run_and_tell(self, inner: Function, args: Args, kwargs: Kwargs) -> Any:
+        bystander = self.bystander
+        if bystander is None:
+            return self._run(inner, args, kwargs)
+        tell(bystander, bystander.enter_backward, args[0] if args else ())
+        result = self._run(inner, args, kwargs)
+        tell(bystander, bystander.exit_backward)
+        return result
+
     def _run(self, inner: Function, args: Args, kwargs: Kwargs) -> Any:
         builds_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         running = BackwardPass(self.trails.nearest_first(), builds_graph)
         self._by_caller[threading.get_ident()] = running
-        if running.watches_kernels:
-            push_mode(KernelMode(self._positions, self._notice, running.holder_of_kernel))
+        needs_mode = running.watches_kernels and not self._positions.here.is_watched
+        if needs_mode:
+            holder = running.holder_of_kernel
+            push_mode(KernelMode(self._positions, self._notice, holder, self.bystander))
         try:
             return inner(*args, **kwargs)
         finally:
-            if running.watches_kernels:
+            if needs_mode:
                 pop_mode()
             running.finish()
             del self._by_caller[threading.get_ident()]
@@ -70,3 +86,4 @@ class Passes:
 
 
 never_compile(Passes._run, nor_callees=True)
+never_compile(Passes._run_and_tell, nor_callees=True)

@@ -11,7 +11,7 @@ from opscope.ops.unit import Unit
 
 
 class Position:
-    __slots__ = ("is_helper", "marks", "op", "phase", "round", "waiting", "wrapped")
+    __slots__ = ("is_helper", "is_watched", "marks", "op", "phase", "round", "waiting", "wrapped")
 
     def __init__(self) -> None:
         self.round: Round | None = None
@@ -23,6 +23,8 @@ class Position:
         self.wrapped: Unit | None = None
         # This thread runs a submodule for another, which owns the round.
         self.is_helper = False
+        # A dispatch mode stays on in this thread, so rounds need none of their own.
+        self.is_watched = False
         # Rounds that a submodule has begun and the root has yet to finish.
         self.waiting: dict[Tree, Round] = {}
 

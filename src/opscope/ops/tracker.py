@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from opscope.ops.arguments import Contents, module_inputs, outputs
 from opscope.ops.boundaries import round_being_helped, round_of_call
-from opscope.ops.dispatch import KernelMode
+from opscope.ops.dispatch import Bystander, KernelMode
 from opscope.ops.gradients import Border, Tap
 from opscope.ops.identity import path_name
 from opscope.ops.observer import Subscriber
@@ -31,6 +31,7 @@ from opscope.torch_private import (
     never_compile,
     pop_mode,
     push_mode,
+    remove_mode,
     run_while_compiling,
     running_node,
 )
@@ -46,6 +47,7 @@ class Tracker:
         self._passes = Passes(self._positions, self._notice)
         self._patches: list[Patch] = []
         self._inner: Function = nn.Module.__call__
+        self._lasting_mode: KernelMode | None = None
 
     def attach(self) -> None:
         self._patches = [
@@ -53,7 +55,16 @@ class Tracker:
             Patch(*BACKWARD_ENTRY, self._passes.wrap),
         ]
 
+    def watch_outside(self, bystander: Bystander) -> None:
+        """Until `detach`, also show the kernels that this thread runs outside any model."""
+        self._passes.bystander, holder = bystander, self._passes.holder_of_kernel
+        self._lasting_mode = KernelMode(self._positions, self._notice, holder, bystander)
+        self._positions.here.is_watched = True
+        push_mode(self._lasting_mode)
+
     def detach(self) -> None:
+        if self._lasting_mode is not None:
+            remove_mode(self._lasting_mode)
         patches, self._patches = self._patches, []
         for patch in patches:
             patch.remove()
@@ -105,6 +116,7 @@ class Tracker:
 
         result = None
         here.round = round
+        watch_kernels &= not here.is_watched
         if watch_kernels:
             push_mode(KernelMode(self._positions, self._notice))
         try:

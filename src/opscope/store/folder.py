@@ -20,7 +20,7 @@ from opscope.store.manifest import MANIFEST, new_manifest, read_manifest, write_
 from opscope.store.naming import RUNS_FOLDER, unused_folder
 from opscope.store.schema import SCHEMAS
 
-_RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "atb_dump_data", MANIFEST)
+_RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "origins", "atb_dump_data", MANIFEST)
 _OUR_FILES = re.compile(r"\.?(rank|reserve)-\d+|\.?\d+\.json")
 # How long after the first rank another may still arrive at a folder that nobody named.
 _JOIN_SECONDS = 600
@@ -36,6 +36,10 @@ def table_stem(folder: Path, table: str, rank: int) -> Path:
 
 def payload_folder(folder: Path, rank: int) -> Path:
     return folder / "payloads" / f"rank-{rank}"
+
+
+def origin_file(folder: Path, rank: int) -> Path:
+    return folder / "origins" / f"rank-{rank}.json"
 
 
 def size_of_run(folder: Path) -> int:

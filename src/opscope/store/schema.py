@@ -71,6 +71,7 @@ _COLUMNS = {
         "end_ns": _COUNT,
         "overhead_ns": _COUNT,
     },
+    "peaks": {**IDENTITY, "input_peak": _NUMBER, "output_peak": _NUMBER},
 }
 
 SCHEMAS = {
