@@ -186,6 +186,11 @@ def schema_of(operator: Operator) -> Any | None:
     return operator._schema if isinstance(operator, torch._ops.OpOverload) else None
 
 
+def out_arguments(operator: Operator) -> list[str]:
+    schema = schema_of(operator)
+    return [argument.name for argument in schema.arguments if argument.is_out] if schema else []
+
+
 def direct_call(operator: Operator) -> Callable[..., Any]:
     call: Callable[..., Any] = operator._op if schema_of(operator) else operator
     return call

@@ -79,6 +79,10 @@ class Attachment:
             options = self._make_options()
             self._session = Session(DiscoveredRoots(options.root), self._folder, options)
             self._session.start()
+            if options.until_nan:
+                from opscope.api.halting import mute_aftermath
+
+                mute_aftermath(self._folder)
         except Exception as fault:
             say(f"this process cannot be recorded, and runs on: {fault}")
 

@@ -16,6 +16,7 @@ from opscope.ops.selection import Selection
 from opscope.ops.selector import Depth
 from opscope.store.budget import DEFAULT_MAX_BYTES
 from opscope.store.folder import create_run
+from opscope.store.run import RunFolder
 from opscope.values.settings import Settings, Task
 
 PathLike = str | os.PathLike[str]
@@ -31,6 +32,7 @@ def dump(
     config: PathLike | None = None,
     *,
     backward: bool = False,
+    until_nan: bool = False,
     format: Format = "opscope",
     max_bytes: int = DEFAULT_MAX_BYTES,
     force: bool = False,
@@ -45,24 +47,54 @@ def dump(
         only: Names of ops, or patterns; by default all of them.
         config: A JSON file that decides all of the above, and may be edited meanwhile.
         backward: Record gradients too.
+        until_nan: Instead, check every kernel in the block, and end the block at the first that
+            makes a NaN or an Inf. Only that op is stored.
         format: "atb" also writes msProbe's ATB tree, in `out`.
         max_bytes: Recording stops at this size, and the model runs on.
         force: Replace a run that is in `out`.
 
     Raises:
         InputError: Before the block runs, if an argument or the config cannot be used.
+        FloatingPointError: With `until_nan`, once the run is written. It names the op.
     """
     options = Options(
         task=None if task == Settings.task else task,
         depth=None if depth == Settings.depth else depth,
         only=as_names(only),
         backward=backward,
+        until_nan=until_nan,
         config=None if config is None else str(Path(config).absolute()),
         format=format,
         max_bytes=max_bytes,
     )
-    with recording(model, out, options, force) as session:
-        yield session.recording.folder
+    if not until_nan:
+        with recording(model, out, options, force) as session:
+            yield session.recording.folder
+        return
+
+    halted: Session | None = None
+    try:
+        with recording(model, out, options, force) as halted:
+            yield halted.recording.folder
+    except (Exception, SystemExit) as error:
+        # When another rank has stopped, this one learns of it from a broken collective.
+        if halted is not None and (answer := _nan_answer(halted)):
+            raise FloatingPointError(answer).with_traceback(error.__traceback__) from None
+        raise
+    if answer := _nan_answer(halted):
+        raise FloatingPointError(answer)
+
+
+def _nan_answer(session: Session) -> str | None:
+    from opscope.report.nans import render_origin, render_outcome
+    from opscope.values.nan.outcome import outcome_of
+
+    with contextlib.suppress(InputError):
+        outcome = outcome_of(RunFolder(session.recording.folder))
+        if outcome is not None and outcome.origin is not None:
+            return "\n".join(render_outcome(outcome))
+    unsaved = session.watch and session.watch.origin
+    return "\n".join(render_origin(unsaved)) if unsaved else None
 
 
 def as_names(only: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ class Options:
     depth: Depth | None = None
     only: tuple[str, ...] = ()
     backward: bool = False
+    until_nan: bool = False
     config: str | None = None
     format: Format = "opscope"
     # Where ATB's tree goes, if not in the run folder.
@@ -38,7 +39,19 @@ class Options:
             raise InputError(f"max_bytes: {self.max_bytes!r} is not a size; give a number of bytes")
         if not self.max_bytes > 0:
             raise InputError(f"max_bytes: {self.max_bytes} leaves no room; give a positive size")
+        if self.until_nan:
+            self._refuse_beside_until_nan()
         self.settings()
+
+    def _refuse_beside_until_nan(self) -> None:
+        names = ("task", "depth", "only", "backward", "config")
+        given = [name for name in names if getattr(self, name)]
+        given += ["format"] if self.format != "opscope" else []
+        if given:
+            raise InputError(
+                f"--{given[0]} cannot be used with --until-nan, which checks every kernel, forward "
+                "and backward, and stores only the op at fault; leave out one of the two"
+            )
 
     def settings(self) -> Settings:
         """Return the settings that hold where no config decides."""

@@ -1,5 +1,6 @@
 """Runs a user's script or module in a Python of its own, exactly as it would run without us."""
 
+import contextlib
 import ctypes
 import importlib.machinery
 import importlib.util
@@ -7,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from opscope.errors import InputError
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _PR_SET_PDEATHSIG = 1
+_POLL_SECONDS, _GRACE_SECONDS = 0.5, 10
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,11 @@ class Program:
                 "language, source load.sh (see `opscope scripts`)"
             ) from None
 
-    def run(self, environment: Mapping[str, str]) -> int:
-        """Return its exit code, which as in a shell is 128 plus any signal that ended it."""
+    def run(self, environment: Mapping[str, str], is_over: Callable[[], bool] | None = None) -> int:
+        """Return its exit code, which as in a shell is 128 plus any signal that ended it.
+
+        If it lingers once `is_over()`, it is terminated.
+        """
         child = subprocess.Popen(
             [sys.executable, *self.words],
             env=environment,
@@ -60,11 +65,26 @@ class Program:
 
         handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
         try:
+            if is_over is not None:
+                _end_when(is_over, child)
             code = child.wait()
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         return code if code >= 0 else 128 - code
+
+
+def _end_when(is_over: Callable[[], bool], child: "subprocess.Popen[bytes]") -> None:
+    def ends_within(seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(seconds)
+        return child.returncode is not None
+
+    while not ends_within(_POLL_SECONDS) and not is_over():
+        pass
+    for end in (child.terminate, child.kill):
+        if not ends_within(_GRACE_SECONDS):
+            end()
 
 
 def _module_exists(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opscope.api.options import Options
 from opscope.ops.observer import Subscriber
@@ -12,6 +13,9 @@ from opscope.store.run import RunFolder
 from opscope.store.writer import RunWriter
 from opscope.timing.layers import LayerTimer
 from opscope.values.dump import Dump
+
+if TYPE_CHECKING:
+    from opscope.values.nan.watch import Watch
 
 
 class Session:
@@ -32,7 +36,13 @@ class Session:
         self._settings = self._live.current if self._live else lambda: settings
         self.dump = Dump(self.recording, roots, self._settings, is_live=self._live is not None)
 
-        subscribers: list[Subscriber] = [self.dump]
+        self.watch: Watch | None = None
+        if options.until_nan:
+            from opscope.values.nan import watch
+
+            self.watch = watch.Watch(self.recording, roots, self.dump.describe_model)
+
+        subscribers: list[Subscriber] = [self.watch or self.dump]
         if options.kind == "inspect":
             subscribers.append(LayerTimer(self.recording))
         self._tracker = Tracker(roots, subscribers)
@@ -43,14 +53,20 @@ class Session:
         if self._live:
             self._live.watch()
         self._tracker.attach()
+        if self.watch:
+            self.watch.scaling.attach()
+            self._tracker.watch_outside(self.watch)
 
     def wants_backward(self) -> bool:
-        return self._settings().backward
+        return self.watch is not None or self._settings().backward
 
     def stop(self) -> None:
         """Detach from everything. When this returns, all that was recorded is on disk."""
         self._tracker.detach()
         try:
+            if self.watch:
+                self.watch.scaling.detach()
+                self.watch.close()
             self.unmatched = self.dump.close()
             # The command that started this process knows what the others matched, and says it.
             is_left_to_command = self._options.is_supervised and self._live is None

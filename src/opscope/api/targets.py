@@ -1,5 +1,6 @@
 """Records a command's TARGET: a program, or a Hugging Face model."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from opscope.api.attach import environment_for
+from opscope.api.halting import has_origin, wait_for_ranks
 from opscope.api.options import Options
 from opscope.api.prepare import check_options
 from opscope.api.programs import Program
@@ -42,11 +44,15 @@ def _record_program(program: Program, out: Path | None, options: Options, force:
     if overruled := options.overruled():
         say(overruled)
     folder = create_run(out, options.kind, program.name, force)
-    code = program.run(environment_for(folder, replace(options, is_supervised=True)))
+    environment = environment_for(folder, replace(options, is_supervised=True))
+    code = program.run(environment, (lambda: has_origin(folder)) if options.until_nan else None)
 
     store = RunFolder(folder)
     finish_dead_ranks(store)
     launch = current_launch()
+    # After a plain failure, the launcher must hear of it at once.
+    if options.until_nan and not launch.rank and (not code or has_origin(folder)):
+        wait_for_ranks(store)
     problems = [] if options.config or launch.rank else _unmatched_everywhere(store)
     for problem in problems:
         say(problem)
@@ -78,12 +84,16 @@ def _record_model(
     from opscope.api.dumping import recording
     from opscope.api.sample_loss import sample_loss
     from opscope.inputs.hub import load
+    from opscope.values.nan.watch import Halt
 
     loaded = load(request)
     if options.kind == "inspect":
         with torch.no_grad():
             loaded.run(loaded.batches[0])  # A first call is slow.
-    with recording(loaded.model, out, options, force, label=request.name) as session:
+    with (
+        recording(loaded.model, out, options, force, label=request.name) as session,
+        contextlib.suppress(Halt),
+    ):
         for batch in _with_progress(loaded.batches):
             with torch.set_grad_enabled(session.wants_backward() and not request.generate):
                 result = loaded.run(batch)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from opscope.cli import target
-from opscope.cli.answer import Force, Json, answering
+from opscope.cli.answer import Answer, Force, Json, answering
 
 
 def dump(
@@ -22,6 +22,10 @@ def dump(
         typer.Option(metavar="NAME", help="An op's name or a pattern; repeatable."),
     ] = None,
     backward: Annotated[bool, typer.Option("--backward", help="Record gradients too.")] = False,
+    until_nan: Annotated[
+        bool,
+        typer.Option("--until-nan", help="Stop at the first op that makes NaN or Inf; name it."),
+    ] = False,
     config: Annotated[
         Path | None, typer.Option(help="A JSON file that decides instead, and is reloaded live.")
     ] = None,
@@ -71,12 +75,15 @@ def dump(
         options = Options(
             only=tuple(only or ()),
             backward=backward,
+            until_nan=until_nan,
             config=None if config is None else str(config.absolute()),
             max_bytes=parse_size(max_size),
             root=root,
             **choices,
         )
         recorded = record(chosen, out, options, force)
+        if until_nan:
+            _answer_until_nan(answer, recorded.folder, recorded.exit_code)
         answer.leave_to_rank_0(recorded.exit_code)
 
         totals = totals_of(RunFolder(recorded.folder))
@@ -88,3 +95,22 @@ def dump(
             suspect = ["--only", totals.first_non_finite] if totals.first_non_finite else []
             lines.append(next_command("show", short_path(totals.folder), *suspect))
         answer.give(vars(totals) | {"atb": atb}, lines, recorded.exit_code)
+
+
+def _answer_until_nan(answer: Answer, folder: Path, program_code: int) -> None:
+    from opscope.api.halting import has_origin, taking_turns
+    from opscope.report.nans import render_outcome
+    from opscope.store.run import RunFolder
+    from opscope.values.nan.outcome import outcome_of
+
+    with taking_turns(folder) as is_speaker:
+        if not is_speaker:
+            raise typer.Exit(1 if has_origin(folder) else program_code)
+        outcome = outcome_of(RunFolder(folder))
+        if outcome is None:
+            data = {"folder": folder, "rounds": 0, "is_complete": False, "origin": None}
+            answer.give(data, ["Nothing was checked, since no model ran."], program_code or 2)
+        else:
+            # A search that broke off must not pass for a clean run.
+            code = 1 if outcome.origin else program_code or (0 if outcome.is_complete else 2)
+            answer.give(vars(outcome), render_outcome(outcome), code)

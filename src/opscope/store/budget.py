@@ -17,6 +17,10 @@ class Budget:
         self._spent_bytes = 0
         self._lock = threading.Lock()
 
+    @property
+    def left_bytes(self) -> int:
+        return self._max_bytes - self._spent_bytes
+
     def spend(self, size_bytes: int) -> None:
         """Call this before writing, so that the cap is never passed."""
         with self._lock:
