@@ -256,3 +256,21 @@ def test_links_and_special_files_are_not_opened(tmp_path):
     run = opscope.load_run(tmp_path / "dump")
     assert columns(run, "path", "index") == [("0_Op", 0)]
     assert len(run.notices) == 4
+
+
+def test_a_round_in_several_folders_comes_back_in_order(out):
+    class Twice(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act, self.fc = torch.nn.Tanh(), torch.nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.act(self.fc(self.act(x)))
+
+    model = torch.nn.Sequential(Twice(), Twice())
+    with opscope.dump(model, out, format="atb", depth="kernel"):
+        model(model(torch.ones(2)))
+    for table, columns in {"ops": ["round", "op"], "tensors": ["op", "role", "index"]}.items():
+        tree, run = (opscope.load_run(each).table(table) for each in (out / "atb_dump_data", out))
+        expected = [row for row in run.to_pylist() if row["path"]]
+        assert tree.select(columns).to_pylist() == [{c: r[c] for c in columns} for r in expected]

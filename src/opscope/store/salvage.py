@@ -141,7 +141,7 @@ class SalvagedFolder(RunFolder):
             ending = _ENDINGS.get(status, f'has the status "{status}"')
             self._report(f"{self.folder}: rank {rank} {ending}; its finished rounds were read")
         present = {table for table in SCHEMAS if self._remains(table, rank).exists}
-        if "ops" in present and not present & {"tensors", "timings"}:
+        if present and present <= {"ops", "rounds"}:
             self._report(f"{table_stem(self.folder, 'tensors', rank)}.parquet: missing")
         elif not present and _model_in(found) and has_tables(self.folder):
             self._remarks[f"{self.folder}: rank {rank} has no tables"] = None
@@ -171,4 +171,12 @@ def _model_in(record: Mapping[str, Any]) -> list[dict[str, Any]]:
     model = record.get("model")
     defaults = {"type": "", "parent": None, "level": "module", "id": None}
     units = model if isinstance(model, list) else []
-    return [defaults | u for u in units if isinstance(u, dict) and isinstance(u.get("path"), str)]
+    named = (unit for unit in units if isinstance(unit, dict) and isinstance(unit.get("path"), str))
+    return [
+        unit | {key: unit[key] if _is_text(unit.get(key)) else defaults[key] for key in defaults}
+        for unit in named
+    ]
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and value.isprintable()

@@ -92,7 +92,7 @@ class AtbFolder(RunFolder):
         """Yield a batch for each round. Tensors' bytes are only read for statistics."""
         schema = schema_of(table, columns)
         measurer = Measurer() if STATISTIC_COLUMNS.intersection(schema.names) else None
-        for found in self._rounds(rank) if table != "timings" else ():
+        for found in self._rounds(rank) if table in RoundRows._fields else ():
             if table != "tensors":
                 rows = found.ops if table == "ops" else found.rounds
             elif measurer:

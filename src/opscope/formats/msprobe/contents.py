@@ -41,6 +41,8 @@ def backward_tensors(entry: Row, forward: list[Row]) -> list[Row]:
         given = entry.get(role)
         gradients = _rows(role, "argument", [(None, tensor) for _, tensor in _tensors(given)])
         owners = [row for row in forward if row["role"] == forward_role and row["requires_grad"]]
+        if role == "output":  # Its hooks do not reach keyword arguments.
+            owners = [owner for owner in owners if owner["argument"] is None]
         if isinstance(given, list) and len(given) == len(owners):
             owners = [owner for owner, each in zip(owners, given, strict=True) if each is not None]
         # A gradient is missing wherever none was needed, so go by order and shape.

@@ -25,6 +25,7 @@ class Stack(NamedTuple):
 class Documents:
     def __init__(self, file: Path) -> None:
         self.damage: list[str] = []
+        self.notices: list[str] = []
         self.entries = self._read_entries(file)
         construct = self._read_beside(file, "construct.json")
         # Under Megatron, a parent comes with the number of its micro-batch.
@@ -45,6 +46,11 @@ class Documents:
             )
         if fault:
             self.damage.append(f"{fault}; the {counted(len(entries), 'op')} before that were read")
+        if "task" in list(content)[list(content).index("data") :]:
+            self.notices.append(
+                f"{file}: its keys have been reordered, which loses the order of ops and "
+                "arguments; give the file as msProbe wrote it"
+            )
         return entries
 
     def _read_beside(self, dump: Path, name: str) -> dict[str, Any]:

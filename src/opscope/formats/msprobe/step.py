@@ -23,12 +23,11 @@ class Step:
     def __init__(self, place: StepFile, rank: int) -> None:
         self._file, self._round, self._rank = place.file, place.step, rank
         documents = Documents(place.file)
-        self.damage = documents.damage
+        self.damage, self.notices = documents.damage, documents.notices
         self._stacks = {parse_name(text): stack for text, stack in documents.stacks.items()}
         self._entries = self._named(documents.entries)
         self._calls = Calls(self._entries, documents.parents)
         self.types = self._calls.types
-        self.notices = []
         if self._calls.lacks_parents and self.types:
             self.notices.append(
                 f"{place.file.with_name('construct.json')}: missing or incomplete, so some "
