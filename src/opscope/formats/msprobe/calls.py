@@ -43,7 +43,7 @@ class Calls:
         chains = {}
         first = dict(positions)
         for name, position in positions.items():
-            around = (each._replace(part=name.part) for each in self._around(name))
+            around = (each.in_part(name.part) for each in self._around(name))
             chains[name] = [name, *(each for each in around if each in positions)]
             for each in chains[name]:
                 first[each] = min(first[each], position)

@@ -1,5 +1,6 @@
 """msProbe's names for ops, in our terms."""
 
+import functools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -23,19 +24,23 @@ class Name(NamedTuple):
     part: str  # forward, backward or parameters_grad
     number: int  # which forward call of the step
 
+    def in_part(self, part: str) -> "Name":
+        return self if part == self.part else Name(self.module, self.type, part, self.number)
+
     @property
     def forward(self) -> "Name":
-        return self._replace(part="forward")
+        return self.in_part("forward")
 
     @property
     def backward(self) -> "Name":
-        return self._replace(part="backward")
+        return self.in_part("backward")
 
     @property
     def is_wrapper(self) -> bool:
         return self.module is not None and self.type in _WRAPPERS
 
 
+@functools.lru_cache(1 << 16)  # Each name is in three files of every step.
 def parse_name(text: str) -> Name | None:
     if not text.isprintable():
         return None

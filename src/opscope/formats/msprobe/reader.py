@@ -19,7 +19,8 @@ from opscope.store.run import RunFolder
 from opscope.store.schema import SCHEMAS
 from opscope.store.tables import schema_of
 
-_CACHED_STEPS = 16
+# Parsing is slow and its result small, so most dumps are parsed only once.
+_CACHED_ROWS = 500_000
 
 
 class _Tables(NamedTuple):
@@ -47,7 +48,8 @@ class MsprobeFolder(RunFolder):
             for rank, places in find_ranks(path).items()
         }
         self._outlines: dict[StepFile, _Outline] = {}
-        self._read = functools.lru_cache(_CACHED_STEPS)(self._parse)
+        self._cache: dict[StepFile, _Tables] = {}
+        self._cached_rows = 0
 
         outlines = (outline for rank in self._steps for outline in self._outlines_of(rank))
         problems: list[str] = []
@@ -118,6 +120,15 @@ class MsprobeFolder(RunFolder):
         if place not in self._outlines:
             self._read(rank, place)
         return self._outlines[place]
+
+    def _read(self, rank: int, place: StepFile) -> _Tables:
+        if place not in self._cache:
+            tables = self._parse(rank, place)
+            self._cached_rows += len(tables.files)
+            while self._cache and self._cached_rows > _CACHED_ROWS:
+                self._cached_rows -= len(self._cache.pop(next(iter(self._cache))).files)
+            self._cache[place] = tables
+        return self._cache[place]
 
     def _parse(self, rank: int, place: StepFile) -> _Tables:
         try:
