@@ -29,6 +29,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """Return a number that a tensor shares with its views, or 0 if it has no storage."""
+    return _C._storage_address(tensor) if _C._has_storage(tensor) else 0
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -189,6 +194,14 @@ def schema_of(operator: Operator) -> Any | None:
 def out_arguments(operator: Operator) -> list[str]:
     schema = schema_of(operator)
     return [argument.name for argument in schema.arguments if argument.is_out] if schema else []
+
+
+def operator_named(overload: str) -> Operator | None:
+    """Look up a name such as `aten.add.Tensor`."""
+    found: Any = torch.ops
+    for part in overload.split("."):
+        found = None if part.startswith("__") and found is torch.ops else getattr(found, part, None)
+    return found if isinstance(found, torch._ops.OpOverload) else None
 
 
 def direct_call(operator: Operator) -> Callable[..., Any]:

@@ -55,6 +55,10 @@ class Kernel:
 _kernels: dict[int, Kernel] = {}
 
 
+def kernel_of(operator: Operator) -> Kernel:
+    return _kernels.get(id(operator)) or _describe(operator)
+
+
 def _describe(operator: Operator) -> Kernel:
     schema = schema_of(operator)
     namespace = operator.namespace

@@ -1,6 +1,6 @@
 """What the tracker asks of those who watch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from opscope.ops.op import Args, Kwargs, Op
@@ -16,11 +16,18 @@ if TYPE_CHECKING:
 class Observer:
     """Watches one round, and later its backward passes. It must change nothing that it is shown.
 
-    If a method raises, the tracker calls `abort` and lets the model run on.
+    If a method raises, the tracker calls `abort` and lets the model run on. `steer` is the
+    exception to both.
     """
 
     kernels = False
     backward = False
+    # Set by an observer that has the tracker to itself, in order to make the calls of modules.
+    steers = False
+
+    def steer(self, op: Op, call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Call a module, perhaps on other inputs, and return what its caller is to get."""
+        return call(*args, **kwargs)
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         """A module is about to run."""

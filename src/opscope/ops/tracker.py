@@ -5,6 +5,7 @@ model into its copies and pickles, and be traced by torch.compile.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -233,7 +234,10 @@ class Tracker:
 
         here.op = op
         try:
-            result = self._inner(module, *args, **kwargs)
+            if observer.steers:
+                result = observer.steer(op, partial(self._inner, module), args, kwargs)
+            else:
+                result = self._inner(module, *args, **kwargs)
         except BaseException as error:
             round.report_exit(op, None, error)
             raise

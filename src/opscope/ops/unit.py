@@ -51,6 +51,7 @@ class Unit:
             "level": self.level,
             "id": self.id,
             "layer_number": self.layer_number,
+            "compiled": self.compiled,
         }
 
 
@@ -62,6 +63,7 @@ def units_from(model: list[dict[str, Any]]) -> dict[str, Unit]:
             entry["path"],
             entry["type"],
             units.get(entry["parent"]),
+            compiled=entry.get("compiled", False),
             level=entry["level"],
             id=entry["id"],
             layer_number=entry.get("layer_number"),

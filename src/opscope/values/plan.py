@@ -17,8 +17,9 @@ class Plan:
         self.may_take = self.selection.may_take
         self.watches_kernels = False
         self.stores_modules = settings.task != "statistics"
+        self.stores_parameters = self.stores_modules and not settings.borders_only
         # As in ATB, filter_level counts only with save_child.
-        self.stores_kernels = self.stores_modules and not (
+        self.stores_kernels = self.stores_parameters and not (
             settings.with_children and settings.filter_level == 2
         )
         self.has_observed = False

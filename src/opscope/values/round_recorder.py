@@ -71,7 +71,7 @@ class RoundRecorder(Observer):
         if op.kernel is not None:
             return
         # Only now is it known which submodules run, and has a lazy module got its parameters.
-        store = self._plan.stores_modules
+        store = self._plan.stores_parameters
         for index, (name, parameter) in enumerate(parameters_of(op.unit, self._plan.may_take)):
             reading = self._book.sight(parameter, self._reader, store).reading
             self._rows.tensors += (number, "parameter", index, name, *reading)

@@ -24,6 +24,8 @@ class Settings:
     ranks: Ranges | None = None
     devices: tuple[str, ...] = ()
     filter_level: int = 1
+    # Store only modules' inputs and outputs, which is all that a rerun needs.
+    borders_only: bool = False
 
     def to_json(self) -> str:
         """Describe them for the `settings` column of the `rounds` table."""
