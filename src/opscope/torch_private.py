@@ -123,6 +123,41 @@ def run_while_compiling(function: Callable[[], None]) -> None:
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def compiler_of(module: nn.Module) -> Callable[[Any], Any] | None:
+    """Return what compiled a module, with its backend and options, ready to compile another."""
+    from torch._dynamo.eval_frame import _TorchDynamoContext
+
+    state = vars(module)
+    functions = state.get("_compiled_call_impl"), state.get("forward"), forward_of(type(module))
+    cells = (
+        cell for function in functions for cell in getattr(function, "__closure__", None) or ()
+    )
+    held = [state.get("dynamo_ctx")]
+    for cell in cells:
+        with contextlib.suppress(ValueError):  # An empty cell.
+            held.append(cell.cell_contents)
+    return next((found for found in held if isinstance(found, _TorchDynamoContext)), None)
+
+
+def set_compiler(module: nn.Module, compiler: Callable[[Any], Any] | None) -> None:
+    """Compile a module in place, or with None undo that, however it was done."""
+    state = vars(module)
+    if (original := getattr(state.get("forward"), "_torchdynamo_orig_callable", None)) is not None:
+        function = getattr(original, "__func__", None)
+        state["forward"] = function.__get__(module) if function else original
+    state["_compiled_call_impl"] = compiler and compiler(module._call_impl)
+
+
+def compiling_without_limit() -> contextlib.AbstractContextManager[Any]:
+    """torch compiles one function only a few times, and then quietly runs it as it is."""
+    from torch._dynamo import config
+
+    limits: contextlib.AbstractContextManager[Any] = config.patch(
+        recompile_limit=1 << 12, accumulated_recompile_limit=1 << 16
+    )
+    return limits
+
+
 def is_capturing_graph() -> bool:
     """Say whether torch is tracing, exporting or capturing, and so computes no real values."""
     return (

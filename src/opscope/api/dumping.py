@@ -137,8 +137,8 @@ def recording(
         session.stop()
 
 
-def require_module(model: object) -> None:
+def require_module(model: object, argument: str = "model") -> None:
     if not isinstance(model, nn.Module):
         raise InputError(
-            f"model: a {type(model).__name__} is not a torch.nn.Module; pass the module itself"
+            f"{argument}: a {type(model).__name__} is not a torch.nn.Module; pass the module itself"
         )

@@ -1,19 +1,17 @@
 """How every command answers: text or one JSON object on stdout, and an exit code."""
 
 import contextlib
-import dataclasses
 import json
-import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from opscope.errors import InputError
 from opscope.messages import say
+from opscope.report.plain import plain
 from opscope.store.launch import current_launch
 
 Json = Annotated[
@@ -38,7 +36,7 @@ class Answer:
 
     def give(self, data: dict[str, Any], lines: Iterable[str], exit_code: int = 0) -> None:
         stream = self._json_stream or sys.stdout
-        text = json.dumps(_plain(data)) if self._json_stream else "\n".join(lines)
+        text = json.dumps(plain(data)) if self._json_stream else "\n".join(lines)
         if text:
             print(text.encode(stream.encoding, "replace").decode(stream.encoding), file=stream)
             stream.flush()
@@ -53,16 +51,3 @@ def answering(as_json: bool) -> Iterator[Answer]:
     except InputError as error:
         say(str(error))
         answer.give({"error": str(error)}, [], exit_code=2)
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return _plain(vars(value))
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    # JSON has no NaN or Inf.
-    if isinstance(value, Path) or (isinstance(value, float) and not math.isfinite(value)):
-        return str(value)
-    return value

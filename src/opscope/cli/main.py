@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from opscope.api.attach import SHELL_FOLDER, detach_inherited
+from opscope.cli.diff import diff
 from opscope.cli.dump import dump
 from opscope.cli.export import export
 from opscope.cli.inspect import inspect
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 app.command(cls=TargetCommand)(inspect)
 app.command(cls=TargetCommand)(dump)
-for command in (show, export, scripts):
+for command in (diff, show, export, scripts):
     app.command()(command)
 
 

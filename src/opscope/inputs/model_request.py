@@ -15,3 +15,4 @@ class ModelRequest:
     generate: int | None = None
     trust_remote_code: bool = False
     max_rows: int | None = None
+    attention: str | None = None

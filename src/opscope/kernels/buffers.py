@@ -29,15 +29,16 @@ _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": 
 def _e4m3fn(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
     exponent, mantissa = (np.arange(128) >> 3), np.arange(128) & 7
     positive = np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
-    positive[-1] = np.nan
-    return np.concatenate([positive, -positive]).astype(np.float32)[codes]
+    values = np.concatenate([positive, -positive]).astype(np.float32)
+    values.view(np.uint32)[[127, 255]] = 0x7FF00000, 0xFFF00000  # torch's NaNs, for the checksum
+    return values[codes]
 
 
 def _e8m0fnu(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
     return np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32)[codes]
 
 
-_WIDENED: dict[str, Callable[[NDArray[np.uint8]], NDArray[Any]]] = {
+WIDENED: dict[str, Callable[[NDArray[np.uint8]], NDArray[Any]]] = {
     "uint16": lambda data: data.view(np.uint16).astype(np.float32),
     "uint32": lambda data: data.view(np.uint32).astype(np.float64),
     "uint64": lambda data: data.view(np.uint64).astype(np.float64),
@@ -50,8 +51,8 @@ _WIDENED: dict[str, Callable[[NDArray[np.uint8]], NDArray[Any]]] = {
 def summarise_bytes(data: NDArray[np.uint8], dtype: str) -> bytes:
     """Return the SUMMARY record of row-major values, whose dtype has torch's name."""
     values = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    if dtype in _WIDENED:
-        values = _WIDENED[dtype](values)
+    if dtype in WIDENED:
+        values = WIDENED[dtype](values)
         dtype = values.dtype.name
     code, item_size = _NATIVE[_COMPLEX_PARTS.get(dtype, dtype)]
     count, rest = divmod(values.nbytes, item_size)

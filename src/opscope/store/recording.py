@@ -35,8 +35,10 @@ class Recording:
         kind: str,
         max_bytes: int,
         make_mirror: Callable[[RunWriter], Mirror] | None = None,
+        is_quiet: bool = False,
     ) -> None:
         self.folder = folder
+        self._is_quiet = is_quiet
         self.ended = False
         self._kind, self._max_bytes, self._make_mirror = kind, max_bytes, make_mirror
         self._reset()
@@ -83,7 +85,8 @@ class Recording:
         with self._lock:
             if again or text not in self._notices:
                 self._notices[text] = None
-                say(text)
+                if not self._is_quiet:
+                    say(text)
                 if self._writer:
                     self._writer.update_record(notices=list(self._notices))
 

@@ -44,7 +44,9 @@ def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
     # A config can name a Hub repository as its attention or experts kernel, which is code too.
     # None selects transformers' default.
     kernels = ("attn_implementation", "experts_implementation")
-    defaults = {} if options.trust_remote_code else dict.fromkeys(kernels)
+    defaults: dict[str, Any] = {} if options.trust_remote_code else dict.fromkeys(kernels)
+    if options.attention is not None:
+        defaults["attn_implementation"] = options.attention
     with explained(options.name, "weights"), torch.random.fork_rng(devices=[]):
         chosen = choose_class(config, options)
         # The weights that the checkpoint lacks are then the same in every run.

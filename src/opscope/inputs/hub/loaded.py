@@ -17,12 +17,15 @@ class LoadedModel:
     model: torch.nn.Module
     batches: Sequence[Batch]
     description: str
-    _call: Callable[..., Any]
+    _caller_of: Callable[[Any], Callable[..., Any]]
 
-    def run(self, batch: Batch) -> Any:
-        """Run one forward, or one greedy generation, in the caller's grad mode."""
+    def run(self, batch: Batch, model: Any = None) -> Any:
+        """Run one forward, or one greedy generation, in the caller's grad mode.
+
+        `model` takes the place of the loaded one.
+        """
         try:
-            return self._call(**batch)
+            return self._caller_of(self.model if model is None else model)(**batch)
         except InputError:
             raise
         except Exception as error:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar, overload
 
+from transformers import PreTrainedModel
+
 from opscope.errors import InputError
 from opscope.inputs.hub.checkpoint import hub_is_unreachable, load_config, load_weights
 from opscope.inputs.hub.data import Examples, read_examples
@@ -23,12 +25,8 @@ _Item = TypeVar("_Item")
 
 def load_checked(options: Options) -> LoadedModel:
     data = None if options.data is None else _read(options.data)
+    model, options = load_model(options)
     with quiet():
-        options = replace(options, local_files_only=hub_is_unreachable(options.name))
-        config = load_config(options)
-        if options.generate:
-            check_room(config, options.generate)
-        model = load_weights(config, options)
         encoder = Encoder(model, options)
         if data is None:
             batches, description = _sample(encoder)
@@ -36,8 +34,18 @@ def load_checked(options: Options) -> LoadedModel:
             batches, description = _tensors(data, encoder, options.max_rows)
         else:
             batches, description = _examples(data, encoder, options.max_rows)
-    call = greedy(model, options.generate) if options.generate else model
-    return LoadedModel(model, batches, description, call)
+    count = options.generate
+    return LoadedModel(model, batches, description, lambda m: greedy(m, count) if count else m)
+
+
+def load_model(options: Options) -> tuple[PreTrainedModel, Options]:
+    """The options come back knowing whether the Hub can be reached."""
+    with quiet():
+        options = replace(options, local_files_only=hub_is_unreachable(options.name))
+        config = load_config(options)
+        if options.generate:
+            check_room(config, options.generate)
+        return load_weights(config, options), options
 
 
 def _read(file: Path) -> Tensors | Examples:

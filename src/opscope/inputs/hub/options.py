@@ -16,6 +16,7 @@ _DTYPES = {
     **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
     **dict.fromkeys(("float64", "fp64", "f64", "double"), torch.float64),
 }
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -28,6 +29,7 @@ class Options:
     generate: int | None
     trust_remote_code: bool
     max_rows: int | None
+    attention: str | None = None
     local_files_only: bool = False
 
 
@@ -43,6 +45,7 @@ def check_options(request: ModelRequest) -> Options:
         generate=request.generate,
         trust_remote_code=request.trust_remote_code,
         max_rows=request.max_rows,
+        attention=None if request.attention is None else _attention(request.attention),
     )
 
 
@@ -56,6 +59,14 @@ def _dtype(typed: str) -> torch.dtype | Literal["auto"]:
             "use float32, bfloat16, float16, float64 or auto"
         )
     return _DTYPES[word]
+
+
+def _attention(typed: str) -> str:
+    # transformers takes any other name for a Hub repository, whose code it then runs.
+    word = typed.strip().casefold().replace("-", "_")
+    if word not in _ATTENTIONS:
+        raise InputError(f'--attention "{typed}" is not known; use {", ".join(_ATTENTIONS)}')
+    return word
 
 
 def _device(typed: str) -> torch.device:

@@ -1,0 +1,56 @@
+"""A diff's answer as JSON, and its table as CSV."""
+
+import csv
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+from opscope.errors import InputError
+from opscope.report.diffs import Diff, describe_diff
+from opscope.report.plain import plain
+from opscope.values.diff.outcome import Row
+
+_FORMAT = {"format": "opscope-diff", "format_version": 1}
+Out = str | os.PathLike[str] | None
+
+
+def check_output(out: Out, force: bool) -> None:
+    for file in _files(out):
+        if file.is_dir() or (file.exists() and not force):
+            fix = "choose another name" if file.is_dir() else "add --force to replace it"
+            raise InputError(f"{file}: it exists already; {fix}")
+
+
+def write_diff(found: Diff, out: Out) -> None:
+    for file in _files(out):
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("w", encoding="utf-8", errors="replace", newline="") as stream:
+                if file.suffix.lower() == ".json":
+                    json.dump(plain(_FORMAT | describe_diff(found, None)), stream)
+                else:
+                    writer = csv.writer(stream)
+                    writer.writerow(field.name for field in dataclasses.fields(Row))
+                    writer.writerows(map(_inert, vars(row).values()) for row in found.rows)
+        except OSError as error:
+            raise InputError(
+                f"{file}: cannot be written ({error.strerror}); choose another place"
+            ) from error
+
+
+def _files(out: Out) -> list[Path]:
+    if out is None:
+        return []
+    path = Path(out)
+    return (
+        [path]
+        if path.suffix.lower() in (".json", ".csv")
+        else [path / "diff.json", path / "table.csv"]
+    )
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

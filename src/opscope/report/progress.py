@@ -1,0 +1,38 @@
+"""A progress bar on stderr, which shows only on a terminal and only once the work proves slow."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_PATIENCE_S = 0.5
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[float, str], None]]:
+    """Yield a function that takes the share that is done, and what is being done."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda share, doing: None
+        return
+
+    start_s = time.monotonic()
+    bar: Any = None
+
+    def update(share: float, doing: str) -> None:
+        nonlocal bar
+        if bar is None and time.monotonic() - start_s > _PATIENCE_S:
+            from rich.console import Console
+            from rich.progress import Progress
+
+            bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            bar.add_task(doing, total=1.0)
+            bar.start()
+        if bar is not None:
+            bar.update(bar.task_ids[0], completed=share, description=doing)
+
+    try:
+        yield update
+    finally:
+        if bar is not None:
+            bar.stop()

@@ -1,0 +1,155 @@
+"""Judges each pair from the two runs alone. A rerun, where there is one, then overrules it.
+
+Without a rerun, an op's own error is unknown. It is only known to be small where the total error
+is, and large where the total has grown more than any usable op could have made it grow.
+"""
+
+import math
+from collections import defaultdict
+
+from opscope.ops.unit import Unit
+from opscope.values.diff.align import full_name
+from opscope.values.diff.evidence import has_direct_evidence
+from opscope.values.diff.pairs import Match, Pair, Status
+from opscope.values.diff.precision import FLOAT32, Declared, Precision, coarsest, of_dtype
+from opscope.values.diff.rows import StoredOp, StoredTensor
+
+# An op reads rounded inputs and rounded weights, and rounds its result.
+_ROUNDINGS_PER_OP = 3
+
+
+def beyond_amplification(noise: float) -> float:
+    """No op is taken to lose more than half of the correct digits that it is given."""
+    return math.sqrt(noise)
+
+
+def working_precision(match: Match) -> Precision:
+    """Return the coarsest floats that the rounds compute in. Eight bits only ever store."""
+    rounds = (match.reference, *match.candidates)
+    return coarsest(row for round in rounds for row in round.tensors if "8_" not in row.dtype)
+
+
+class Judge:
+    """Serves one rank of the reference, whose rounds it is shown in order."""
+
+    def __init__(self, declared: Declared, units: dict[str, Unit]) -> None:
+        self._declared, self._units = declared, units
+        self._first_norms: dict[str, tuple[object, ...]] = {}
+        # From the round before: its largest error, and the checksums of the pairs in it.
+        self.carried = 0.0
+        self._met_before: set[tuple[int | None, int | None]] = set()
+
+    def judge(self, match: Match) -> None:
+        precision = working_precision(match)
+        # By op: the largest error in anything that its own code has been given so far.
+        given: defaultdict[StoredOp | None, float] = defaultdict(float, {None: self.carried})
+        met: set[tuple[int | None, int | None]] = set()
+        may_accuse = not (match.has_hidden_padding and _masks_differ_in_kind(match))
+        longest = steps = 0
+        # An op whose inputs one side lacks may have been given anything that came before.
+        has_inputs: set[StoredOp | None] = {None}
+        highest = self.carried
+
+        for pair in match.pairs:
+            ours, error = pair.reference, pair.error
+            if error is None or ours.op.is_inner and pair.is_inner:
+                continue
+            own = ours.op.forward or ours.op
+            if ours.role == "input":
+                has_inputs.add(own)
+            if ours.shape and (ours.role == "input" or own not in has_inputs):
+                longest = max(longest, *ours.shape[-2:])
+            steps += 1
+            pair.inherited = given[pair.maker] if pair.maker in has_inputs else highest
+            checksums = ours.checksum, pair.candidate.checksum
+            if pair.is_inner:
+                pass
+            elif ours.role == "parameter":
+                pair.status = self._judge_parameter(pair)
+            elif not error:
+                pair.status = "same"
+            elif checksums in met or checksums in self._met_before:
+                pair.status = "inherited"
+            else:
+                # A sum of n terms is off by at most n roundings of its accumulator.
+                precision = self._widen(precision, pair)
+                accumulator = min(precision.roundoff, FLOAT32.roundoff)
+                pair.bound = _ROUNDINGS_PER_OP * precision.coarseness
+                typical = pair.bound + math.sqrt(longest + steps) * accumulator
+                pair.bound += (longest + steps) * accumulator
+                limit = beyond_amplification(pair.inherited + typical)
+                accuses = may_accuse and precision.weight_bits is None
+                pair.status = _status(match, pair, max(limit, pair.bound) if accuses else math.inf)
+
+            if error:
+                if None not in checksums:
+                    met.add(checksums)
+                highest = max(highest, error)
+                for op in (own, pair.around):
+                    if given[op] < error:
+                        given[op] = error
+        self.carried, self._met_before = given[None], met
+
+    def _widen(self, precision: Precision, pair: Pair) -> Precision:
+        if self._declared:
+            precision = precision.join(self._declared_at(pair.maker or pair.reference.op))
+        if "8_" in pair.candidate.dtype or "8_" in pair.reference.dtype:
+            precision = precision.join(coarsest((pair.reference, pair.candidate)))
+        return precision
+
+    def _declared_at(self, op: StoredOp) -> Precision:
+        return self._declared.within(self._units.get(op.path) or Unit(op.path, "", None))
+
+    def _judge_parameter(self, pair: Pair) -> Status:
+        ours, theirs = pair.reference, pair.candidate
+        state = ours.checksum, ours.l2_norm
+        pair.is_trained = self._first_norms.setdefault(full_name(ours), state) != state
+        if not pair.error:
+            return "same"
+        precision = of_dtype(ours.dtype).join(of_dtype(theirs.dtype))
+        pair.bound = _storage_error(ours, precision.join(self._declared_at(ours.op)))
+        if pair.error <= pair.bound:
+            return "rounding"
+        if pair.is_trained and self.carried and math.isfinite(pair.error):
+            pair.inherited = self.carried
+            return "inherited"  # An optimiser has put the gradients' errors into it.
+        pair.own_error = pair.error
+        return "fault"
+
+
+def _storage_error(row: StoredTensor, precision: Precision) -> float:
+    """Return how far a parameter can move by being stored: a whole step, in case it was cut."""
+    step = 2.0 ** (precision.min_exponent - precision.digits)
+    if precision.weight_bits is not None:
+        step = 2 * max(abs(row.min or 0), abs(row.max or 0)) / (2**precision.weight_bits - 2)
+    count = math.prod(row.shape or ())
+    return 2 * precision.roundoff + (
+        step / 2 * math.sqrt(count) / row.l2_norm if row.l2_norm else 0
+    )
+
+
+def _status(match: Match, pair: Pair, limit: float) -> Status:
+    assert pair.error is not None
+    assert pair.bound is not None
+    if pair.error <= pair.bound and pair.reference.is_float:
+        return "rounding"
+    if math.isinf(pair.error):
+        return "inherited" if math.isinf(pair.inherited) else "fault"
+    if not pair.reference.is_float:
+        # Rounding can flip an argmax, but only if floats went in that differed.
+        return "open" if pair.inherited and pair.maker else "fault"
+    if pair.error > limit:
+        return "fault"
+    if pair.maker is None:
+        # The caller's code, such as a loss, is not in the runs, and neither is its fault.
+        if pair.inherited:
+            return "inherited"
+        return "open" if pair.reference.op.path else "fault"
+    has_grown = pair.error > pair.inherited + pair.bound
+    return "fault" if has_grown and has_direct_evidence(match, pair) else "open"
+
+
+def _masks_differ_in_kind(match: Match) -> bool:
+    """If so, attention is computed in two ways, which leave different values in the padding."""
+    rows = (*match.reference_only, *match.candidate_only, *(p.reference for p in match.misfits))
+    return any("mask" in (row.argument or "") for row in rows)

@@ -1,0 +1,121 @@
+"""Builds a round's match: its pairs, placed, ordered and measured."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+
+from opscope.values.diff.align import align
+from opscope.values.diff.measuring import Measurer, measure_shards
+from opscope.values.diff.pairs import Match, Pair
+from opscope.values.diff.paths import Paths
+from opscope.values.diff.rows import Shape, StoredRound, StoredTensor
+from opscope.values.diff.schedule import Step
+from opscope.values.diff.shards import place_shards
+from opscope.values.diff.side import Side
+
+_CACHE_ARGUMENT = re.compile(r"\.layers\.\d+\.")
+
+
+def is_cached(row: StoredTensor) -> bool:
+    """Say whether a row is part of a KV cache."""
+    return row.argument is not None and _CACHE_ARGUMENT.search(row.argument) is not None
+
+
+class Matcher:
+    def __init__(self, reference: Side, candidate: Side, paths: Paths) -> None:
+        self._reference, self._candidate, self._paths = reference, candidate, paths
+        self._measurer = Measurer(reference, candidate)
+
+    def match(
+        self, round: StoredRound, steps: list[Step], advance: Callable[[float], None]
+    ) -> Match:
+        """`advance` is told each share of the round's work as it is done."""
+        match = Match(round, [rank for step in steps for rank in step.ranks])
+        for step in steps:
+            match.aligns_tokens |= step.overlap is not None
+            match.has_hidden_padding |= step.has_hidden_padding
+            pairs = self._pairs_of(match, step)
+            pairs.sort(key=lambda pair: pair.reference.position)
+            for pair in pairs:
+                if pair.error is None:
+                    self._measurer.measure(pair)
+                if pair.metrics is not None:  # Only reading values takes time.
+                    advance(1 / len(pairs) / len(steps))
+                if pair.placement and pair.error:
+                    match.has_hidden_padding |= pair.placement.same_layout and not pair.metrics
+                    self._excuse_shift(match, pair)
+            match.pairs += pairs
+        return match
+
+    def _excuse_shift(self, match: Match, pair: Pair) -> None:
+        """Left padding moves positions. RoPE does not mind that; a learnt table does."""
+        assert pair.placement is not None
+        if pair.reference.is_float or pair.placement.shift is None:
+            return
+        ours, theirs = (
+            self._reference.values(pair.reference),
+            pair.candidate_values(self._candidate),
+        )
+        if ours is not None and theirs is not None and theirs.shape == pair.placement.shift.shape:
+            pair.is_shifted = np.array_equal(
+                theirs.astype(int) - pair.cut(ours), pair.placement.shift
+            )
+        if pair.is_shifted and not any(row.name for row in pair.reference.op.tensors):
+            pair.is_inner = match.has_shifted_positions = True
+
+    def _pairs_of(self, match: Match, step: Step) -> list[Pair]:
+        pairs = [pair for rank in step.ranks for pair in align(match, rank, self._paths)]
+        placed: list[Pair] = []
+        if len(step.ranks) > 1:
+            by_row: defaultdict[StoredTensor, list[Pair]] = defaultdict(list)
+            for pair in pairs:
+                by_row[pair.reference].append(pair)
+            pairs = []
+            for copies in by_row.values():
+                is_everywhere = len(copies) == len(step.ranks) and not copies[0].is_inner
+                shards = (
+                    place_shards(copies, self._reference, self._candidate)
+                    if is_everywhere
+                    else None
+                )
+                if shards is None:
+                    pairs += copies
+                elif not shards:
+                    match.misfits.append(copies[0])
+                else:
+                    placed += _with_statistics(shards)
+
+        for pair in pairs:
+            if self._place(pair, step):
+                placed.append(pair)
+            elif not pair.is_inner:
+                match.misfits.append(pair)
+        return placed
+
+    def _place(self, pair: Pair, step: Step) -> bool:
+        ours, theirs = pair.reference, pair.candidate
+        if ours.dtype != theirs.dtype and ours.is_float != theirs.is_float:
+            # A mask as numbers and a mask as booleans; or a port that saved all as floats.
+            if theirs.op.type is not None or ours.is_float:
+                return False
+        if step.overlap is None or ours.name is not None:
+            return ours.shape == theirs.shape or _squeezed(ours.shape) == _squeezed(theirs.shape)
+        placement = step.overlap.place(pair)
+        if placement is not None and placement != "whole":
+            pair.placement = placement
+        # A cache holds padding from earlier rounds, where no mask of this round's shape reaches.
+        pair.is_inner |= is_cached(ours)
+        return placement is not None
+
+
+def _with_statistics(shards: list[Pair]) -> list[Pair]:
+    lacks_values = any(row.payload is None for p in shards for row in (p.reference, p.candidate))
+    if lacks_values and not any(pair.placement and pair.placement.addends for pair in shards):
+        measure_shards(shards)
+    return shards
+
+
+def _squeezed(shape: Shape | None) -> Shape:
+    return tuple(size for size in shape or () if size != 1)

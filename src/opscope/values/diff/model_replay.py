@@ -1,0 +1,117 @@
+"""Reruns a live reference model under a guide."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from torch import Tensor, nn
+from torch.backends import mha
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opscope.inputs.calling import state_kept
+from opscope.ops.observer import Observer
+from opscope.ops.roots import Roots
+from opscope.ops.round import Round
+from opscope.ops.tracker import Tracker
+from opscope.ops.tree import parameters_in
+from opscope.torch_private import pop_mode, push_mode, storage_id
+from opscope.values.diff.guide import Guide
+from opscope.values.diff.noise import Noise
+from opscope.values.diff.pairs import Match
+from opscope.values.diff.side import Side
+from opscope.values.diff.steering import Steering
+from opscope.values.diff.stored_calls import StoredCalls
+from opscope.values.diff.swapping import Swapper
+
+
+class ModelReplay:
+    """`drive` makes the calls that the reference run recorded. Without it, they come from the run."""
+
+    def __init__(self, model: nn.Module, drive: Callable[[], object] | None = None) -> None:
+        self._model, self._drive = model, drive
+        self.takes_all_rounds = drive is not None
+
+    def rerun(self, guide: Guide, reference: Side, candidate: Side) -> None:
+        roots = Roots(self._model)
+        parameters = {
+            f"{unit.path}.{name}".lstrip("."): parameter
+            for unit in roots.units()
+            for name, parameter in parameters_in(unit)
+        }
+        weights = set(map(storage_id, parameters.values()))
+        rerun = _Rerun(
+            guide, Noise(guide.sample or 0, lambda tensor: storage_id(tensor) in weights)
+        )
+        with state_kept(self._model), rerun.prepared(parameters):
+            if self._drive is not None:
+                numbered = {match.reference.number: match for match in guide.matches}
+                with rerun.steering(roots, numbered.get):
+                    self._drive()
+                return
+            calls = StoredCalls(roots.units(), parameters, reference, candidate)
+            for match in guide.matches:
+                # Each has a tracker of its own, since a round with no call of the root has no end.
+                with (
+                    calls.weights_of(match),
+                    rerun.steering(Roots(self._model), lambda _, m=match: m),
+                ):  # type: ignore[misc]
+                    calls.repeat(match)
+
+
+class _Rerun:
+    def __init__(self, guide: Guide, noise: Noise) -> None:
+        self._guide, self._noise, self._swapper = guide, noise, Swapper()
+        self._match_of: Callable[[int], Match | None] = lambda number: None
+        self._in_backward: Steering | None = None
+
+    @contextlib.contextmanager
+    def prepared(self, parameters: dict[str, Tensor]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._swapper.undo)
+            for name, parameter in parameters.items():
+                if parameter.requires_grad:
+                    stack.callback(parameter.register_hook(partial(self._gradient, name)).remove)
+            if self._guide.sample is not None:
+                # A fused kernel rounds once, where a candidate that spells it out rounds each step.
+                stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+                mha.set_fastpath_enabled(False)
+                if not _fuses_attention(self._guide.matches):
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                push_mode(self._noise)
+                stack.callback(pop_mode)
+            yield
+
+    @contextlib.contextmanager
+    def steering(self, roots: Roots, match_of: Callable[[int], Match | None]) -> Iterator[None]:
+        self._match_of = match_of
+        tracker = Tracker(roots, [self])
+        tracker.attach()
+        try:
+            yield
+        finally:
+            tracker.detach()
+            self._noise.precision = None
+
+    def observe(self, round: Round) -> Observer | None:
+        self._noise.precision = None
+        match = self._match_of(round.number)
+        if match is None:
+            return None
+        steering = Steering(match, self._guide, self._noise, self._swapper)
+        steering.on_backward = partial(setattr, self, "_in_backward")
+        return steering
+
+    def wants_new_round(self) -> bool:
+        return False
+
+    def notice(self, text: str) -> None:
+        """The recording has said the same."""
+
+    def _gradient(self, name: str, gradient: Tensor) -> None:
+        if self._in_backward is not None:
+            self._in_backward.meet_parameter_gradient(name, gradient)
+
+
+def _fuses_attention(matches: Sequence[Match]) -> bool:
+    kernels = {op.kernel or "" for match in matches for r in match.candidates for op in r.ops}
+    return any("scaled_dot_product" in kernel for kernel in kernels)

@@ -1,0 +1,141 @@
+"""The number formats in play, and how much each can be off by."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from opscope.errors import InputError, closest
+from opscope.ops.selector import Selector, parse_selectors
+from opscope.ops.unit import Unit
+from opscope.values.diff.rows import StoredTensor
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    digits: int  # bits of the significand, the hidden one included
+    # Below 2 ** (min_exponent - 1), the spacing shrinks no further.
+    min_exponent: int = -100
+    largest: float = math.inf
+    # Where products are of integers.
+    weight_bits: int | None = None
+    activation_bits: int | None = None
+
+    @functools.cached_property
+    def roundoff(self) -> float:
+        """The largest relative error of one rounding to nearest."""
+        return 2.0**-self.digits
+
+    @functools.cached_property
+    def coarseness(self) -> float:
+        """The same, or an integer grid's error relative to the top of its range."""
+        return max(self.roundoff, 2.0 ** -(self.weight_bits or self.digits))
+
+    def join(self, other: "Precision") -> "Precision":
+        """Return a precision that allows for the errors of both."""
+        if other is self:
+            return self
+        floats = min(self, other, key=lambda precision: precision.digits)
+        integers = min(self, other, key=lambda precision: precision.weight_bits or math.inf)
+        if integers.weight_bits is None:
+            return floats
+        return replace(integers, digits=floats.digits, min_exponent=floats.min_exponent)
+
+
+FLOAT64 = Precision("float64", 53)
+FLOAT32 = Precision("float32", 24, largest=3.4028234663852886e38)
+_TF32 = Precision("tf32", 11, largest=FLOAT32.largest)
+_BY_NAME = {
+    precision.name: precision
+    for precision in (
+        FLOAT64,
+        FLOAT32,
+        _TF32,
+        Precision("bfloat16", 8, largest=3.3895313892515355e38),
+        Precision("float16", 11, min_exponent=-13, largest=65504),
+        # These are used with a scale, so their subnormals could lie anywhere.
+        Precision("float8_e4m3fn", 4),
+        Precision("float8_e5m2", 3),
+        Precision("int8", 24, weight_bits=8, activation_bits=8),
+        Precision("int8-weights", 24, weight_bits=8),
+        Precision("int4-weights", 24, weight_bits=4),
+    )
+}
+_SHORT_NAMES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp8": "float8_e4m3fn",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+    "int4": "int4-weights",
+}
+_STORED_AS = {"complex64": "float32", "complex32": "float16", "float8_e4m3fnuz": "float8_e4m3fn"}
+
+
+@functools.cache
+def of_dtype(dtype: str, device: str | None = None) -> Precision:
+    """Whole numbers are exact, which here is the same as the finest format."""
+    # cuDNN's convolutions use TF32 unless they are told not to, and a run does not say.
+    if dtype == "float32" and device is not None and device.startswith("cuda"):
+        return _TF32
+    return FLOAT64 if "int" in dtype else _BY_NAME.get(_STORED_AS.get(dtype, dtype), FLOAT64)
+
+
+def coarsest(rows: Iterable[StoredTensor]) -> Precision:
+    kinds = {(row.dtype, row.device) for row in rows}
+    return functools.reduce(
+        Precision.join, (of_dtype(*kind) for kind in sorted(kinds, key=str)), FLOAT64
+    )
+
+
+class Declared:
+    """Precision that the dtypes do not show, such as quantisation inside a module."""
+
+    def __init__(self, declared: str | Mapping[str, str] | None) -> None:
+        by_place = {"in:.": declared} if isinstance(declared, str) else declared or {}
+        if not isinstance(by_place, Mapping):
+            raise InputError(
+                f'precision: {declared!r} is no format; give "int8", or a dict of them'
+            )
+        self._rules: list[tuple[Selector, Precision]] = [
+            (selector, _parse(name))
+            for place, name in by_place.items()
+            for selector in parse_selectors(place)
+        ]
+        self.selectors = [selector for selector, _ in self._rules]
+        self._known: dict[str, Precision] = {}
+
+    def with_paths(self, formats: Mapping[str, str]) -> "Declared":
+        """Add formats that were found, rather than typed, and so need not match anything."""
+        both = Declared(None)
+        both._rules = self._rules + [(Selector(p, path=p), _parse(f)) for p, f in formats.items()]
+        both.selectors = self.selectors
+        return both
+
+    def __bool__(self) -> bool:
+        return bool(self._rules)
+
+    def within(self, unit: Unit) -> Precision:
+        """Return what was declared for a module, or for any around it."""
+        if unit.path not in self._known:
+            found = (
+                precision
+                for selector, precision in self._rules
+                if any(selector.matches_place(holder, None) for holder in unit.lineage())
+            )
+            self._known[unit.path] = functools.reduce(Precision.join, found, FLOAT64)
+        return self._known[unit.path]
+
+
+def _parse(typed: object) -> Precision:
+    word = str(typed).strip().lower().removeprefix("torch.")
+    if (precision := _BY_NAME.get(_SHORT_NAMES.get(word, word))) is not None:
+        return precision
+    nearest = closest(word, [*_BY_NAME, *_SHORT_NAMES])
+    raise InputError(
+        f'precision: "{typed}" is no format; closest is "{nearest}". Use int8, int8-weights, '
+        "int4-weights, e4m3, e5m2, bf16, fp16 or tf32"
+    )

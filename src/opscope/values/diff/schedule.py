@@ -1,0 +1,219 @@
+"""Decides which of the candidate's rounds and ranks go against each round of the reference."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from opscope.messages import counted
+from opscope.values.diff.overlap import Overlap
+from opscope.values.diff.rows import StoredRound
+from opscope.values.diff.side import Side
+from opscope.values.diff.tokens import (
+    DECODER,
+    MAIN,
+    Streams,
+    has_padding,
+    read_streams,
+    token_rows,
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One round of the candidate, on each rank that is compared with the same reference."""
+
+    ranks: list[StoredRound]
+    overlap: Overlap | None = None
+    has_hidden_padding: bool = False
+
+
+@dataclass
+class _Generation:
+    """A prompt's round and the decoding steps after it."""
+
+    rounds: list[tuple[list[StoredRound], Streams]]
+
+    def sequences(self) -> list[tuple[int, ...]]:
+        first = self.rounds[0][1]
+        stream = first.get(MAIN) or first[DECODER]
+        parts = [stream] if DECODER in first else [streams[MAIN] for _, streams in self.rounds]
+        rows = range(len(stream.positions))
+        return [tuple(itertools.chain(*(part.ids_of(row) for part in parts))) for row in rows]
+
+
+class Schedule:
+    def __init__(self, reference: Side, candidate: Side, notice: Callable[[str], None]) -> None:
+        self._reference, self._candidate, self._notice = reference, candidate, notice
+
+    def __iter__(self) -> Iterator[tuple[StoredRound, list[Step]]]:
+        ours, theirs = list(self._reference.readers), list(self._candidate.readers)
+        if len(ours) == 1:
+            yield from self._of_ranks(ours[0], theirs)
+            return
+        for side, ranks, others in (
+            (self._reference, ours, theirs),
+            (self._candidate, theirs, ours),
+        ):
+            if alone := [rank for rank in ranks if rank not in others]:
+                self._notice(f"only the {side.role} has rank {_listed(alone)}")
+        for rank in ours:
+            if rank in theirs:
+                yield from self._of_ranks(rank, [rank])
+
+    def _of_ranks(self, rank: int, ranks: list[int]) -> Iterator[tuple[StoredRound, list[Step]]]:
+        reader = self._reference.readers[rank]
+        readers = [self._candidate.readers[other] for other in ranks]
+        numbers = sorted(reader.row_counts)
+        others = sorted({number for each in readers for number in each.row_counts})
+        if not others:
+            return
+        ours = ([reader.take(number)] for number in numbers)
+        theirs = ([r.take(number) for r in readers if number in r.row_counts] for number in others)
+
+        if len(numbers) != len(others) or bool(reader.decoding) != bool(readers[0].decoding):
+            first, other_first = next(ours), next(theirs)
+            ours = (rounds for rounds in itertools.chain([first], ours))
+            theirs = (rounds for rounds in itertools.chain([other_first], theirs))
+            sizes = _size(first[0]), _size(other_first[0])
+            is_one_cached = bool(reader.decoding) != bool(readers[0].decoding)
+            is_cut_short = not is_one_cached or min(len(numbers), len(others)) == 1
+            if all(sizes) and not (sizes[0] == sizes[1] and is_cut_short):
+                yield from self._by_tokens(list(ours), list(theirs))
+                return
+
+        if not set(numbers) & set(others):
+            self._notice(
+                f"the runs have no round in common, so the reference's round {numbers[0]} is "
+                f"compared with the candidate's round {others[0]}, and so on"
+            )
+            numbers, others = list(range(len(numbers))), list(range(len(others)))
+        common = set(numbers) & set(others)
+        for side, present in ((self._reference, numbers), (self._candidate, others)):
+            if alone := [number for number in present if number not in common]:
+                self._notice(f"only the {side.role} has round {_listed(alone)}")
+        wanted = [[number in common for number in present] for present in (numbers, others)]
+        for (round,), rounds in zip(*map(itertools.compress, (ours, theirs), wanted), strict=False):
+            yield round, [self._step(round, rounds)]
+
+    def _step(self, round: StoredRound, ranks: list[StoredRound]) -> Step:
+        rows = token_rows(round), token_rows(ranks[0])
+        if not rows[0].keys() & rows[1].keys():
+            return Step(ranks)
+        shapes = [{name: tokens.shape for name, (tokens, _) in side.items()} for side in rows]
+        is_padded = any(has_padding(mask) for side in rows for _, mask in side.values())
+        if shapes[0] == shapes[1] and not is_padded:
+            return Step(ranks)
+        ours = read_streams(self._reference, round, None)
+        theirs = read_streams(self._candidate, ranks[0], None)
+        if ours is None or theirs is None:
+            return Step(ranks, has_hidden_padding=True)
+        # Masks that keep different numbers of tokens are different inputs, not different padding.
+        common = ours.keys() & theirs.keys()
+        if shapes[0] == shapes[1] and any(
+            (ours[n].lengths() != theirs[n].lengths()).any() for n in common
+        ):
+            return Step(ranks)
+        generations = _Generation([([round], ours)]), _Generation([(ranks, theirs)])
+        if len(ranks) > 1 and len(generations[0].sequences()) != len(generations[1].sequences()):
+            return Step(ranks)  # Each rank has a share of the batch.
+        (batch_rows,) = _match_sequences([generations[0]], [generations[1]])
+        overlap = Overlap(ours, theirs, batch_rows[0])
+        return Step(ranks, overlap if overlap.count else None)
+
+    def _by_tokens(
+        self, ours: list[list[StoredRound]], theirs: list[list[StoredRound]]
+    ) -> Iterator[tuple[StoredRound, list[Step]]]:
+        generations = _generations(self._reference, ours, theirs)
+        others = _generations(self._candidate, theirs, ours)
+        if not generations or not others:
+            self._notice("padded batches can be aligned by token only if their values are stored")
+            return
+        used: set[int] = set()
+        for generation, found in zip(
+            generations, _match_sequences(generations, others), strict=True
+        ):
+            for (round,), streams in generation.rounds:
+                steps = [
+                    Step(ranks, overlap)
+                    for nth, rows in found.items()
+                    for ranks, other in others[nth].rounds
+                    if streams.keys() & other.keys()
+                    and (overlap := Overlap(streams, other, rows)).count
+                ]
+                used.update(step.ranks[0].number for step in steps)
+                if steps:
+                    yield round, steps
+                else:
+                    self._notice(f"only the reference has the tokens of its round {round.number}")
+        self._notice(
+            f"{counted(len(ours), 'round')} of the reference and {len(theirs)} of the candidate "
+            "were aligned token by token"
+        )
+        if alone := [ranks[0].number for ranks in theirs if ranks[0].number not in used]:
+            self._notice(f"only the candidate has the tokens of its round {_listed(alone)}")
+
+
+def _size(round: StoredRound) -> tuple[int, ...]:
+    """Return the batch size and the length of the stream that grows."""
+    rows = token_rows(round)
+    tokens, _ = rows.get(DECODER) or rows.get(MAIN) or (None, None)
+    return (tokens.shape or ())[:2] if tokens else ()
+
+
+def _generations(
+    side: Side, rounds: list[list[StoredRound]], others: list[list[StoredRound]]
+) -> list[_Generation]:
+    # A model that keeps its cache to itself shows no stage, but its pieces add up.
+    sizes, whole = [_size(ranks[0]) for ranks in rounds], _size(others[0][0])
+    is_pieces = (
+        len(others) == 1
+        and all(size[:1] == whole[:1] for size in sizes)
+        and sum(size[1] for size in sizes) <= whole[1]
+    )
+    generations: list[_Generation] = []
+    for ranks, size in zip(rounds, sizes, strict=True):
+        continues = bool(generations) and (ranks[0].is_decode or is_pieces)
+        continues = continues and size[:1] == _size(generations[-1].rounds[0][0][0])[:1]
+        streams = read_streams(side, ranks[0], generations[-1].rounds[-1][1] if continues else None)
+        if streams is None:
+            return []
+        if continues:
+            generations[-1].rounds.append((ranks, streams))
+        elif streams:
+            generations.append(_Generation([(ranks, streams)]))
+    return generations
+
+
+def _match_sequences(
+    ours: list[_Generation], theirs: list[_Generation]
+) -> Iterator[dict[int, dict[int, int]]]:
+    """For each generation, yield its batch rows' counterparts, grouped by their generation."""
+    others = [
+        (nth, row, ids) for nth, g in enumerate(theirs) for row, ids in enumerate(g.sequences())
+    ]
+    sequences = [generation.sequences() for generation in ours]
+    in_order = len(others) == sum(map(len, sequences)) and len(ours) == len(theirs)
+    position = 0
+    for batch in sequences:
+        found: dict[int, dict[int, int]] = {}
+        for row, ids in enumerate(batch):
+            # One must begin with the other. Among those the longest wins, and then the nearest.
+            shared = [
+                (len(ids) == len(other), length, -abs(at - position), at)
+                for at, (*_, other) in enumerate(others)
+                if (length := len(commonprefix([ids, other]))) == min(len(ids), len(other)) > 0
+            ]
+            at = max(shared)[-1] if shared and not in_order else position
+            is_spare = not shared and bool(ids) and len(others) < sum(map(len, sequences))
+            if at < len(others) and not is_spare:
+                found.setdefault(others[at][0], {})[row] = others[at][1]
+            position += 1
+        # With nothing in common, the first sequences will show that the inputs differ.
+        yield found or ({0: {0: 0}} if len(ours) == 1 else {})
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    if len(numbers) > 4:
+        return f"{numbers[0]}, {numbers[1]} and {len(numbers) - 2} more"
+    return ", ".join(map(str, numbers))
