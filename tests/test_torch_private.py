@@ -151,3 +151,8 @@ def test_a_mode_can_be_taken_from_under_another():
         x.neg()
     x.neg()
     assert seen == [upper]
+
+
+def test_out_arguments_are_told_from_other_written_ones():
+    assert private.out_arguments(torch.ops.aten.add.out) == ["out"]
+    assert private.out_arguments(torch.ops.aten.add_.Tensor) == []

@@ -181,6 +181,19 @@ def test_the_optimiser(out, kind, kernel):
     assert torch.equal(saved(out, found), before)
 
 
+@pytest.mark.parametrize("grow", [lambda x: x * 1e9, lambda x: x.div_(1e-9)])
+def test_a_large_tensor_that_is_only_ever_scaled(out, grow):
+    def run(model):
+        model(batch())
+        average = torch.ones(1 << 19)
+        for _ in range(9):
+            average = grow(average)
+
+    found = origin(around(torch.tanh), out, run)
+    assert (found["call"], found["cause"]) == (4, "computed")
+    assert saved(out, found)[0].item() == pytest.approx(1e36)
+
+
 def test_gradient_clipping(out):
     def run(model):
         (model(batch()).sum() * 1e30).backward()

@@ -1,5 +1,6 @@
 """Where a NaN came from, for the terminal."""
 
+import re
 from typing import Any
 
 from opscope.messages import counted, printable
@@ -39,7 +40,7 @@ def render_outcome(outcome: Outcome) -> list[str]:
     if outcome.others:
         more = f", and {len(outcome.others) - 1:,} more" if len(outcome.others) > 1 else ""
         lines.append(printable(f"  Other ranks: {outcome.others[0]}{more}"))
-    lines += _tensors(origin) + _growth(outcome)
+    lines += _tensors(origin) + _growth(outcome, origin)
     if origin.tensors:
         lines += ["", printable(f"Its inputs: {_loading(origin, where)}")]
         lines.append(text.next_command("show", where, "--only", origin.name))
@@ -49,9 +50,9 @@ def render_outcome(outcome: Outcome) -> list[str]:
 def render_origin(origin: Origin) -> list[str]:
     named = f' "{origin.tensor}"' if origin.tensor else ""
     headline = _HEADLINES.get(origin.cause, _HEADLINES["unseen"])
-    place = "outside the model" if origin.path == OUTSIDE else origin.phase
-    details = [f"{origin.phase if origin.phase == 'backward' else place}, round {origin.round}"]
-    details[0] += f", rank {origin.rank}"
+    is_outside = origin.path == OUTSIDE and origin.phase == "forward"
+    place = "outside the model" if is_outside else origin.phase
+    details = [f"{place}, round {origin.round}, rank {origin.rank}"]
     if origin.source:
         what = f"the gradient of {origin.forward_kernel} " if origin.forward_kernel else ""
         through = f", through {origin.torch_source}" if origin.torch_source else ""
@@ -97,18 +98,16 @@ def _tensors(origin: Origin) -> list[str]:
     return ["", *text.table(header, rows, left_columns=3)] if rows else []
 
 
-def _growth(outcome: Outcome) -> list[str]:
+def _growth(outcome: Outcome, origin: Origin) -> list[str]:
     if len(outcome.growth_rounds) < 2 or not outcome.growth:
         return []
+    own, rows = re.sub(r"@(round|rank)=\d+", "", origin.name), []
+    for trend in outcome.growth:
+        cells = ["-" if peak is None else f"{peak:.3g}" for peak in trend.peaks]
+        if (trend.op, trend.role) == (own, "output"):
+            cells[-1] = origin.value
+        rows.append([f"its {trend.role}s" if trend.op == own else trend.op, *cells])
     header = ["largest magnitude, by round", *map(str, outcome.growth_rounds)]
-    own = outcome.origin and outcome.origin.name.partition("@round")[0].partition("@rank")[0]
-    rows = [
-        [
-            f"its {trend.role}s" if trend.op == own else trend.op,
-            *("-" if peak is None else f"{peak:.3g}" for peak in trend.peaks),
-        ]
-        for trend in outcome.growth
-    ]
     return ["", *text.table(header, rows, left_columns=1)]
 
 

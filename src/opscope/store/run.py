@@ -113,7 +113,7 @@ class Run:
         return self._store.notices()
 
     def table(self, name: str) -> pa.Table:
-        """Return every rank's rows of `tensors`, `ops`, `rounds` or `timings`."""
+        """Return every rank's rows of `tensors`, `ops`, `rounds`, `timings` or `peaks`."""
         return self._store.table(name)
 
     def tensor(

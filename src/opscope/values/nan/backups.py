@@ -1,6 +1,5 @@
 """Copies what an in-place kernel is about to overwrite, wherever that kernel might fail."""
 
-import math
 import threading
 
 import numpy as np
@@ -9,10 +8,11 @@ from torch import Tensor
 
 from opscope.kernels.peaks import peak_of
 from opscope.torch_private import unobserved
+from opscope.values.nan.bounds import cannot_overflow
 from opscope.values.nan.events import Event, Operand
 from opscope.values.nan.ledger import Ledger
 
-_ALWAYS_BYTES = 64 << 10
+_SMALL_BYTES = 64 << 10
 # For one kernel: a fused optimiser overwrites the whole model three times over.
 _MAX_BYTES = 256 << 20
 _ALIGNMENT = 64
@@ -26,21 +26,24 @@ class Backups(threading.local):
 
     def make(self, event: Event, written: list[Operand], is_tame: bool, lasting: bool) -> None:
         """Unless `lasting`, the copies hold until the next call."""
-        # The ledger lags behind a device, so there a tame kernel is taken on trust.
-        is_safe = is_tame and (lasting or self._cannot_overflow(event, written))
+        # The ledger lags behind a device, so there a large tame kernel is taken on trust.
+        is_large = sum(operand.values.nbytes for operand in written) > _SMALL_BYTES
+        is_safe = is_tame and (
+            is_large if lasting else cannot_overflow(event, written, self._ledger)
+        )
         used = 0
         for operand in sorted(written, key=lambda operand: operand.values.nbytes):
             size = operand.values.nbytes
             if not operand.is_read:
                 operand.is_lost = True
-            elif used + size <= _MAX_BYTES and (size <= _ALWAYS_BYTES or not is_safe):
+            elif used + size <= _MAX_BYTES and not is_safe:
                 operand.values = self._copy(operand.values, None if lasting else used)
                 used += size + -size % _ALIGNMENT
             else:
                 operand.is_lost = True
                 # After a safe kernel, any NaN that is read there was there before it.
                 if not is_safe and operand.is_float and operand.reading is None:
-                    known = self._finite_bound(operand)
+                    known = self._ledger.finite_peak(operand)
                     operand.reading = peak_of(operand.values) if known is None else (known, 0)
 
     def _copy(self, tensor: Tensor, offset: int | None) -> Tensor:
@@ -49,20 +52,3 @@ class Backups(threading.local):
                 return tensor.clone()
             room = torch.from_numpy(self._scratch[offset : offset + tensor.nbytes])
             return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-    def _finite_bound(self, operand: Operand) -> float | None:
-        return None if self._ledger.lead(operand) else self._ledger.peak(operand)
-
-    def _cannot_overflow(self, event: Event, written: list[Operand]) -> bool:
-        peaks: dict[str, float] = {}
-        for operand in event.inputs:
-            peak = self._finite_bound(operand)
-            if not operand.is_float:
-                peak = 1.0 if operand.values.dtype == torch.bool else 2.0**63
-            elif peak is None:
-                return False
-            peaks[operand.argument] = max(peak or 0.0, peaks.get(operand.argument, 0.0))
-        factors = (*peaks.values(), max(map(abs, event.numbers), default=0))
-        bound = math.prod(1 + factor for factor in factors)
-        limits = (torch.finfo(o.values.dtype).max for o in written if o.is_float)
-        return not event.has_non_finite_scalar and bound < min(limits, default=math.inf) / 2

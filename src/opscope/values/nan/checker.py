@@ -10,6 +10,7 @@ from opscope.kernels.strided import ISA
 from opscope.ops.arguments import Keyed, output_tensors
 from opscope.torch_private import is_capturing_graph, unobserved
 from opscope.values.nan.backups import Backups
+from opscope.values.nan.bounds import foreseen_peak
 from opscope.values.nan.events import Event, Operand, operands_of, traits_of
 from opscope.values.nan.history import History
 from opscope.values.nan.judge import Judge
@@ -80,7 +81,9 @@ class Checker:
         will_wait = bool(self._queue) or any(map(_is_on_device, event.outputs))
         if will_wait and is_capturing_graph():
             return
-        if _unread_as(event) is None:
+        if not will_wait and (peak := foreseen_peak(event, self._ledger)) is not None:
+            event.outputs[0].reading = peak, 0
+        elif _unread_as(event) is None:
             for output in event.outputs:
                 output.reading = peak_of(output.values)
         with self._lock:
@@ -131,7 +134,9 @@ class Checker:
                 ledger.note_unread(output, unread)
             return
 
-        if event.has_started:
+        # An optimiser's step counts would pass for the fastest growth of all.
+        is_counter = not event.is_training and not outputs[0].values.dim() and _writes(event)
+        if event.has_started and not is_counter:
             known = [p for o in event.inputs if o.is_read and (p := ledger.peak(o)) is not None]
             output_peak = max(output.peak[0] for output in outputs)
             self.history.add(event.moment[0], event.op, max(known, default=None), output_peak)
@@ -155,6 +160,10 @@ def _unread_as(event: Event) -> Lead | None:
     if event.kernel.is_collective:
         return _RECEIVED
     return _BLANK if traits_of(event.kernel).is_blank else None
+
+
+def _writes(event: Event) -> bool:
+    return event.kernel is not None and bool(event.kernel.writes)
 
 
 def _numbered(result: Any) -> Keyed:

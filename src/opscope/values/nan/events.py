@@ -17,9 +17,10 @@ from opscope.ops.dispatch import Kernel
 from opscope.ops.identity import OpId
 from opscope.torch_private import out_arguments, unobserved
 
+_NO_NEW_VALUES = ("_unsafe_view", "_local_scalar_dense")
 # These look at nothing but the shape of their first argument.
 _FILLERS = ("copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential")
-# Overflow is all that can go wrong in these, and no result exceeds the product of (1 + |operand|).
+# Overflow is all that can go wrong in these, and bounds.py can rule that out.
 _TAME = ("add", "sub", "mul", "lerp", "addcmul", "neg", "relu", "masked_fill", "clamp", "clamp_min")
 
 
@@ -39,7 +40,8 @@ def traits_of(kernel: Kernel) -> Traits:
     is_factory = stem.endswith("_like") or stem.startswith("new_") or stem == "lift_fresh"
     only_shape = is_factory or (stem in _FILLERS and name.endswith("_"))
     is_blank = kernel.allocates_only or stem in ("resize", "resize_as")
-    moves_nothing = kernel.is_view or torch.Tag.inplace_view in getattr(kernel.operator, "tags", ())
+    is_inplace_view = torch.Tag.inplace_view in getattr(kernel.operator, "tags", ())
+    moves_nothing = kernel.is_view or is_inplace_view or name in _NO_NEW_VALUES
     return Traits(
         unread=frozenset(out_arguments(kernel.operator)) | ({"self"} if only_shape else set()),
         is_tame=stem in _TAME,

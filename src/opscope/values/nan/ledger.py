@@ -40,6 +40,9 @@ class Ledger:
         """Return a bound on the finite values, if a kernel was seen to write them."""
         return None if operand.storage is None else self._peaks.get(operand.storage)
 
+    def finite_peak(self, operand: Operand) -> float | None:
+        return None if self.lead(operand) else self.peak(operand)
+
     def lead(self, operand: Operand) -> Lead | None:
         return None if operand.storage is None else self._leads.get(operand.storage)
 

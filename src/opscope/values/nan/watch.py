@@ -17,17 +17,21 @@ from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.roots import Roots
 from opscope.ops.round import Round
 from opscope.ops.source import caller_source
+from opscope.ops.tree import Tree
 from opscope.store.launch import current_launch
 from opscope.store.recording import Recording
 from opscope.torch_private import node_number, running_node
 from opscope.values.nan.checker import Checker
 from opscope.values.nan.events import Event, traits_of
 from opscope.values.nan.evidence import save_origin
+from opscope.values.nan.history import History
 from opscope.values.nan.judge import AlarmError
 from opscope.values.nan.lines import ForwardLines, torch_source
 from opscope.values.nan.origin import OUTSIDE, Origin, first_origin
 from opscope.values.nan.owners import Owners
 from opscope.values.nan.scaling import Scaling
+
+_IDLE_ROUNDS = 16
 
 
 class Halt(SystemExit):
@@ -54,7 +58,8 @@ class Watch(Observer):
         self._process, self._checker = os.getpid(), Checker(self._owners)
         self._running: dict[Op, Event] = {}
         self._round: int | None = None
-        self._kernels = 0
+        self._pacer: Tree | None = None
+        self._kernels = self._missed_rounds = 0
         self._outside_calls: dict[tuple[Phase, str], int] = {}
 
     # As the subscriber
@@ -69,7 +74,7 @@ class Watch(Observer):
             self._describe_model()
             if self._round is None:
                 self._recording.writer().update_record(watched_rounds=0)
-            if not round.tree.prefix or all(tree.prefix for tree in self._roots.trees):
+            if self._sets_the_pace(round.tree):
                 self._begin_round(round.number)
         except Exception as fault:
             self.abort(fault)
@@ -115,7 +120,8 @@ class Watch(Observer):
             self._check(self._checker.check_results, Contents([("", result)]).tensors, False)
 
     def enter_kernel(self, op: Op, kernel: Kernel, args: Args, kwargs: Kwargs) -> None:
-        if self._is_worth_checking(kernel):
+        # A compiled module shows only some of its kernels, so its call is judged as a whole.
+        if self._is_worth_checking(kernel) and op.parent not in self._running:
             self._running[op] = self._enter(_identity(op), True, kernel, args, kwargs)
 
     def exit_kernel(self, op: Op, kernel: Kernel, result: Any) -> None:
@@ -177,6 +183,18 @@ class Watch(Observer):
         event.moment = self._round or 0, self._kernels
         event.has_started = in_model or self._round is not None
         return event
+
+    def _sets_the_pace(self, tree: Tree) -> bool:
+        """One model's rounds number the history: the first with weights, until it falls idle."""
+        if tree is not self._pacer:
+            if tree.prefix and next(tree.root.module().parameters(), None) is None:
+                return self._pacer is None
+            self._missed_rounds += 1
+            if self._pacer is not None and self._missed_rounds < _IDLE_ROUNDS:
+                return False
+            self._pacer, self._checker.history = tree, History()
+        self._missed_rounds = 0
+        return True
 
     def _begin_round(self, number: int) -> None:
         launch = current_launch()
