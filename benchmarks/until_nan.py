@@ -86,9 +86,9 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", help="a Python that has requirements-peers.txt installed")
-    parser.add_argument("--pairs", type=int, default=7)
+    parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--peer-pairs", type=int, default=2)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, on 1 thread")
     parser.add_argument("--only", default="", help="run the arms whose name has this in it")
     parser.add_argument("--arm", help=argparse.SUPPRESS)

@@ -29,7 +29,7 @@ def isa(request):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_peaks_and_flags(isa, dtype):
     limits = torch.finfo(dtype)
-    values = torch.randn(300, 1003, generator=torch.Generator().manual_seed(0)).to(dtype)
+    values = torch.randn(600, 1003, generator=torch.Generator().manual_seed(0)).to(dtype)
     cases = {limits.min: 0, limits.tiny / 4: 0, math.inf: POS_INF, -math.inf: NEG_INF}
     for last, flags in [*cases.items(), (math.nan, NAN), (-math.nan, NAN)]:
         values[-1, -1] = last

@@ -14,6 +14,9 @@ from opscope.torch_private import unobserved
 # As in native/peak.h. A NaN may hide infinities.
 NAN, POS_INF, NEG_INF = 1, 2, 4
 
+# Less than this is read in a tenth of a millisecond, which waking a thread can exceed.
+_PARALLEL_BYTES = 4 << 20
+
 # The largest finite magnitude, and the flags above.
 Peak = tuple[float, int]
 
@@ -26,7 +29,7 @@ def peak_of(tensor: Tensor) -> Peak | Tensor:
             numbers = as_numbers(tensor.resolve_conj().resolve_neg())
             if (memory := memory_of(numbers)) is None:
                 return torch.stack(torch.aminmax(numbers)).double()
-    return _native.peak(*memory, thread_count())
+    return _native.peak(*memory, thread_count() if tensor.nbytes >= _PARALLEL_BYTES else 1)
 
 
 def fetch(bounds: Sequence[Tensor]) -> list[Peak]:
@@ -41,6 +44,5 @@ def fetch(bounds: Sequence[Tensor]) -> list[Peak]:
 
 def _from_bounds(low: float, high: float) -> Peak:
     peak = max((abs(bound) for bound in (low, high) if math.isfinite(bound)), default=0.0)
-    return peak, NAN * math.isnan(high) | POS_INF * (high == math.inf) | NEG_INF * (
-        low == -math.inf
-    )
+    infinities = POS_INF * (high == math.inf) | NEG_INF * (low == -math.inf)
+    return peak, NAN if math.isnan(high) else infinities
