@@ -145,15 +145,26 @@ def set_compiler(module: nn.Module, compiler: Callable[[Any], Any] | None) -> No
     if (original := getattr(state.get("forward"), "_torchdynamo_orig_callable", None)) is not None:
         function = getattr(original, "__func__", None)
         state["forward"] = function.__get__(module) if function else original
-    state["_compiled_call_impl"] = compiler and compiler(module._call_impl)
+
+    # The compiler passes over torch's own modules, unless it reaches them from other code.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    state["_compiled_call_impl"] = compiler and compiler(call)
 
 
-def compiling_without_limit() -> contextlib.AbstractContextManager[Any]:
-    """torch compiles one function only a few times, and then quietly runs it as it is."""
+def compiling_each_afresh() -> contextlib.AbstractContextManager[Any]:
+    """Compile each layer for its own constants, as it is when a whole model is compiled.
+
+    Otherwise torch generalises a function that it meets again, and in the end runs it as it is.
+    """
     from torch._dynamo import config
 
     limits: contextlib.AbstractContextManager[Any] = config.patch(
-        recompile_limit=1 << 12, accumulated_recompile_limit=1 << 16
+        recompile_limit=1 << 12,
+        accumulated_recompile_limit=1 << 16,
+        automatic_dynamic_shapes=False,
+        specialize_float=True,
     )
     return limits
 

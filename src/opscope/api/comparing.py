@@ -1,30 +1,26 @@
 """`opscope.compare`."""
 
+import itertools
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from opscope.api.contestant import Contestant
 from opscope.api.diff_options import Names, Precisions, Selectors, request_of
 from opscope.api.diffing import searched
 from opscope.api.dumping import require_module
-from opscope.api.narrowing import opened_at
+from opscope.api.narrowing import narrowed
 from opscope.errors import InputError
 from opscope.inputs.calling import Inputs
-from opscope.ops.identity import path_name
-from opscope.ops.roots import Roots
 from opscope.report.diff_files import check_output, write_diff
 from opscope.report.diffs import Diff
-from opscope.torch_private import compiling_without_limit
-from opscope.values.diff.model_replay import ModelReplay
 from opscope.values.diff.outcome import Outcome
-from opscope.values.diff.precision import Declared
+from opscope.values.diff.rerun.model_replay import ModelReplay
 from opscope.values.diff.search import Request
 
 Run = Inputs | Callable[[Any], object]
@@ -86,64 +82,29 @@ def compare(
 
 
 def compare_contestants(reference: Contestant, candidate: Contestant, request: Request) -> Outcome:
-    request = replace(
-        request, declared=_with_own_quantisation(request.declared, reference.model, candidate.model)
-    )
+    quantised = reference.quantised_modules() | candidate.quantised_modules()
+    request = replace(request, declared=request.declared.with_paths(quantised))
     # On disk, since a large model's activations need not fit beside it.
     with tempfile.TemporaryDirectory(prefix="opscope-") as scratch:
-        ours = reference.record(Path(scratch, "reference"))
+        folders = (Path(scratch, str(number)) for number in itertools.count())
+        ours = reference.record(next(folders))
         if reference.error is not None:
             raise reference.error
 
-        def judge(contestant: Contestant, folder: str) -> Outcome:
-            theirs = contestant.record(Path(scratch, folder))
+        def judge(contestant: Contestant) -> Outcome:
+            theirs = contestant.record(next(folders))
             try:
                 outcome = searched(ours, theirs, request)
-            except InputError:
-                if contestant.error is None:
-                    raise
-                raise contestant.error from None
+            except InputError as error:
+                raise contestant.error or error from None
             if contestant.error is not None and outcome.verdict != "fault":
                 raise contestant.error
             return outcome
 
-        outcome = judge(candidate, "candidate")
+        outcome = judge(candidate)
         if candidate.was_changed_by_observing:
-            notice = "the compiled candidate gave another result while it was observed, so what was compared is not what runs"
-            verdict = "fault" if outcome.verdict == "fault" else "differs"
-            return replace(outcome, verdict=verdict, notices=[notice, *outcome.notices])
-
-        for depth in range(1000):
-            path = (
-                outcome.finding.candidate_path
-                if outcome.verdict == "fault" and outcome.finding
-                else None
+            return outcome.in_doubt(
+                "the compiled candidate gave another result while it was observed, so what was "
+                "compared is not what runs"
             )
-            opened = None if path is None else opened_at(candidate.model, path)
-            if path is None or opened is None:
-                break
-            candidate = candidate.with_model(opened)
-            with compiling_without_limit():
-                narrower = judge(candidate, f"narrowed-{depth}")
-            name = f'"{path_name(path)}"' if path else "the model"
-            if narrower.verdict != "fault":
-                notice = f"the fault is gone when the parts of {name} are compiled one by one"
-                return replace(outcome, notices=[notice, *outcome.notices])
-            notice = f"narrowed down by compiling the parts of {name} one by one"
-            outcome = replace(
-                narrower,
-                notices=[notice, *(n for n in narrower.notices if "runs compiled" not in n)],
-            )
-        return outcome
-
-
-def _with_own_quantisation(declared: Declared, *models: nn.Module) -> Declared:
-    """torch's quantised modules take and return floats, and say what they are by their class."""
-    found: Mapping[str, str] = {
-        unit.path: "int8"
-        for model in models
-        for unit in Roots(model).units()
-        if ".quantized." in type(unit.module()).__module__
-        and type(unit.module()).__module__.startswith(torch.__name__)
-    }
-    return declared.with_paths(found) if found else declared
+        return narrowed(outcome, candidate, judge)

@@ -1,6 +1,7 @@
 """One of the two live models of a comparison, with the way to run it."""
 
 import copy
+import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -17,7 +18,7 @@ from opscope.ops.roots import Roots
 from opscope.ops.tracker import Tracker
 from opscope.store.recording import Recording
 from opscope.store.run import RunFolder
-from opscope.values.diff.swapping import Swapper
+from opscope.values.diff.rerun.swapping import Swapper
 from opscope.values.dump import Dump
 from opscope.values.settings import Settings
 
@@ -42,6 +43,11 @@ class Contestant:
         other = copy.copy(self)
         other.model = model
         return other
+
+    def quantised_modules(self) -> dict[str, str]:
+        """torch's quantised modules may take and return floats; only their class tells."""
+        homes = {unit.path: type(unit.module()).__module__ for unit in Roots(self.model).units()}
+        return {p: "int8" for p, home in homes.items() if re.match(r"torch\..*\.quantized\.", home)}
 
     def run(self) -> object:
         with torch.set_grad_enabled(self._backward):

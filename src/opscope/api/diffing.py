@@ -59,7 +59,7 @@ def diff(
     check_output(out, force)
     if replay is not None:
         from opscope.api.dumping import require_module
-        from opscope.values.diff.model_replay import ModelReplay
+        from opscope.values.diff.rerun.model_replay import ModelReplay
 
         require_module(replay, "replay")
         request = replace(request, replay=ModelReplay(replay))
@@ -97,7 +97,7 @@ def _path_of(source: Source, role: str) -> Path:
 
 @contextlib.contextmanager
 def _collecting_rarely() -> Iterator[None]:
-    """Rows are made by the hundred thousand, and looking for garbage among them doubles the time."""
+    """Rows are made by the hundred thousand, and seeking garbage among them doubles the time."""
     thresholds = gc.get_threshold()
     gc.set_threshold(400_000, 2, 2)
     try:

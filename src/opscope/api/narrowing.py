@@ -2,14 +2,47 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from opscope.api.contestant import Contestant
+from opscope.ops.identity import path_name
 from opscope.ops.tree import wrapper_chain
-from opscope.torch_private import children_of, compiler_of, has_forward, set_compiler
+from opscope.torch_private import (
+    children_of,
+    compiler_of,
+    compiling_each_afresh,
+    has_forward,
+    set_compiler,
+)
+from opscope.values.diff.outcome import Outcome
 
 _Compiler = Callable[[Any], Any]
+
+
+def narrowed(
+    outcome: Outcome, candidate: Contestant, judge: Callable[[Contestant], Outcome]
+) -> Outcome:
+    """Go on opening the culprit for as long as it is compiled and the fault stays."""
+    while outcome.verdict == "fault" and outcome.finding:
+        path = outcome.finding.candidate_path
+        opened = None if path is None else opened_at(candidate.model, path)
+        if opened is None:
+            break
+        candidate = candidate.with_model(opened)
+        with compiling_each_afresh():
+            narrower = judge(candidate)
+        parts = "the parts of " + (f'"{path_name(path)}"' if path else "the model")
+        if narrower.verdict != "fault":
+            notice = f"the fault is gone when {parts} are compiled one by one"
+            return replace(outcome, notices=[notice, *outcome.notices])
+        notices = [text for text in narrower.notices if "runs compiled" not in text]
+        outcome = replace(
+            narrower, notices=[f"narrowed down by compiling {parts} one by one", *notices]
+        )
+    return outcome
 
 
 def opened_at(model: nn.Module, path: str) -> nn.Module | None:

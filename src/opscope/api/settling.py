@@ -28,12 +28,12 @@ def how_to_settle(outcome: Outcome, reference: RunFolder, candidate: RunFolder) 
             return command
         return f"{command} (in Python: opscope.diff(a, b, replay=the_reference_model))"
 
+    if outcome.rerun == "model":
+        return None
     if outcome.rerun is not None or None in commands:
         return (
-            'opscope.compare(reference_model, candidate_model, inputs), or record both with task="tensor", '
-            'depth="kernel" and run opscope diff on those'
-            if outcome.rerun != "model"
-            else None
+            "opscope.compare(reference_model, candidate_model, inputs), or record both with "
+            'task="tensor", depth="kernel" and run opscope diff on those'
         )
     # Stored kernels can be rerun without the model, so this works for any program.
     folders = [_unused(f"{folder.rstrip('/')}-kernels") for folder in folders]

@@ -11,8 +11,8 @@ from opscope.api.sample_loss import sample_loss
 from opscope.errors import InputError
 from opscope.inputs.hub import LoadedModel, check_options, load
 from opscope.inputs.model_request import ModelRequest
-from opscope.values.diff.model_replay import ModelReplay
 from opscope.values.diff.outcome import Outcome
+from opscope.values.diff.rerun.model_replay import ModelReplay
 from opscope.values.diff.search import Request
 
 # Rerun all at once, rows would have to fit in memory together. Beyond this, they go one by one.

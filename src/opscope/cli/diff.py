@@ -109,9 +109,8 @@ def diff(
             follow_up = ["show", str(candidate)]
         else:
             if reference is not None or replay is not None:
-                raise InputError(
-                    f'both --model and "{reference or "--replay"}" were given; for runs, use --replay alone'
-                )
+                given = reference or "--replay"
+                raise InputError(f'both --model and "{given}" were given; runs take --replay alone')
             if not changes and not candidate_compile:
                 raise InputError(
                     "--model needs a candidate; add --candidate-dtype, --candidate-attention, "
@@ -169,7 +168,7 @@ def _load(name: str | None, settings: dict[str, Any], *runs: Path) -> Any:
 def _name_map(typed: list[str]) -> dict[str, str]:
     from opscope.api.diff_options import read_names
 
-    names = {}
+    names: dict[str, str] = {}
     for entry in typed:
         ours, is_pair, theirs = entry.partition("=")
         names |= (

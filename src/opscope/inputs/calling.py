@@ -43,7 +43,9 @@ def state_kept(model: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer) and not buffer.is_meta
     ]
-    gradients = [(p, p.grad) for p in model.parameters() if p.is_leaf and not nn.parameter.is_lazy(p)]
+    gradients = [
+        (p, p.grad) for p in model.parameters() if p.is_leaf and not nn.parameter.is_lazy(p)
+    ]
     devices = {p.device.index for p in model.parameters() if p.is_cuda}
     try:
         for parameter, _ in gradients:

@@ -8,8 +8,8 @@ import math
 from collections import defaultdict
 
 from opscope.ops.unit import Unit
-from opscope.values.diff.align import full_name
-from opscope.values.diff.evidence import has_direct_evidence
+from opscope.values.diff.explaining.evidence import has_direct_evidence
+from opscope.values.diff.pairing.align import full_name
 from opscope.values.diff.pairs import Match, Pair, Status
 from opscope.values.diff.precision import FLOAT32, Declared, Precision, coarsest, of_dtype
 from opscope.values.diff.rows import StoredOp, StoredTensor
@@ -21,6 +21,11 @@ _ROUNDINGS_PER_OP = 3
 def beyond_amplification(noise: float) -> float:
     """No op is taken to lose more than half of the correct digits that it is given."""
     return math.sqrt(noise)
+
+
+def growth(pair: Pair) -> float:
+    """Return an error as a multiple of what its op was given and could add by rounding."""
+    return (pair.error or 0.0) / (pair.inherited + (pair.bound or 0) or 1)
 
 
 def working_precision(match: Match) -> Precision:
@@ -46,13 +51,14 @@ class Judge:
         met: set[tuple[int | None, int | None]] = set()
         may_accuse = not (match.has_hidden_padding and _masks_differ_in_kind(match))
         longest = steps = 0
+        steepest = 0.0
         # An op whose inputs one side lacks may have been given anything that came before.
         has_inputs: set[StoredOp | None] = {None}
         highest = self.carried
 
         for pair in match.pairs:
             ours, error = pair.reference, pair.error
-            if error is None or ours.op.is_inner and pair.is_inner:
+            if error is None or (ours.op.is_inner and pair.is_inner):
                 continue
             own = ours.op.forward or ours.op
             if ours.role == "input":
@@ -78,8 +84,12 @@ class Judge:
                 typical = pair.bound + math.sqrt(longest + steps) * accumulator
                 pair.bound += (longest + steps) * accumulator
                 limit = beyond_amplification(pair.inherited + typical)
-                accuses = may_accuse and precision.weight_bits is None
+                # If an unsettled op before it made the error grow more, that one is as likely.
+                accuses = may_accuse and precision.weight_bits is None and growth(pair) > steepest
                 pair.status = _status(match, pair, max(limit, pair.bound) if accuses else math.inf)
+
+                if pair.status == "open":
+                    steepest = max(steepest, growth(pair))
 
             if error:
                 if None not in checksums:

@@ -58,7 +58,7 @@ class Measurer:
         if ours.l2_norm is None or theirs.l2_norm is None:
             return
         if (ours.nan_count or theirs.nan_count or ours.inf_count or theirs.inf_count) and (
-            _strays(ours) != _strays(theirs)
+            ours.strays != theirs.strays
         ):
             pair.error = math.inf
         elif _is_mask(ours) or _is_mask(theirs):
@@ -102,12 +102,8 @@ def measure_shards(pairs: list[Pair]) -> None:
         return
     error = relative(abs(math.hypot(*filter(None, norms)) - whole.l2_norm), whole.l2_norm)
     for pair in pairs:
-        is_stray = _strays(pair.candidate) > _strays(whole)
+        is_stray = pair.candidate.strays > whole.strays
         pair.error, pair.is_lower_bound = math.inf if is_stray else error, True
-
-
-def _strays(row: StoredTensor) -> tuple[bool, bool]:
-    return bool(row.nan_count), (row.inf_count or 0) > (row.neg_inf_count or 0)
 
 
 def _is_mask(row: StoredTensor) -> bool:

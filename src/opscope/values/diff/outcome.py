@@ -1,6 +1,6 @@
 """What a diff found, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from opscope.values.diff.pairs import Status
@@ -83,3 +83,8 @@ class Outcome:
     notices: list[str]
     # The last round that a recording needs, to settle a verdict of "differs".
     unsettled_round: int | None
+
+    def in_doubt(self, why: str) -> "Outcome":
+        """A fault stands, but nothing is cleared."""
+        verdict: Verdict = "fault" if self.verdict == "fault" else "differs"
+        return replace(self, verdict=verdict, notices=[why, *self.notices])

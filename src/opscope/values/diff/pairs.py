@@ -58,6 +58,18 @@ class Pair:
     def shape(self) -> Shape:
         return self.reference.shape or ()
 
+    @property
+    def is_alike(self) -> bool:
+        """A mask of numbers and a mask of booleans are not, and cannot be compared."""
+        return self.reference.is_float == self.candidate.is_float
+
+    @property
+    def is_result(self) -> bool:
+        """Whether it is something that the model returned."""
+        op = self.reference.op
+        is_returned = op.parent is None and op.phase == "forward" and not self.is_inner
+        return is_returned and self.reference.role == "output"
+
     def cut(self, whole: Array) -> Array:
         """Take the compared elements from values that are laid out as the reference's."""
         return whole if self.placement is None else whole[self.placement.reference]

@@ -17,11 +17,15 @@ from opscope.store.run import RunFolder
 Shape = tuple[int, ...]
 _Row = TypeVar("_Row")
 
-_OP_COLUMNS = (*OpId._fields, "op", "parent", "type", "id", "execution", "arguments", "source")
-_OP_COLUMNS += ("error",)
-_TENSOR_COLUMNS = ("op", "role", "index", "name", "argument", "dtype", "shape", "device", "note")
-_TENSOR_COLUMNS += ("min", "max", "mean", "l2_norm", "nan_count", "inf_count", "neg_inf_count")
-_TENSOR_COLUMNS += ("checksum", "sketch", "payload", "view")
+_OP_COLUMNS = (
+    *OpId._fields,
+    *("op", "parent", "type", "id", "execution", "arguments", "source", "error"),
+)
+_TENSOR_COLUMNS = (
+    *("op", "role", "index", "name", "argument", "dtype", "shape", "device", "note"),
+    *("min", "max", "mean", "l2_norm", "nan_count", "inf_count", "neg_inf_count"),
+    *("checksum", "sketch", "payload", "view"),
+)
 _GRADIENTS = {"input": "gradient of output", "output": "gradient of input"}
 _GRADIENTS |= {"parameter_grad": "gradient of", "parameter": "parameter"}
 
@@ -81,6 +85,11 @@ class StoredTensor:
     @property
     def is_float(self) -> bool:
         return "float" in self.dtype or "complex" in self.dtype
+
+    @property
+    def strays(self) -> tuple[bool, bool]:
+        """Whether it has NaN, and whether +Inf. A -inf may be a mask."""
+        return bool(self.nan_count), (self.inf_count or 0) > (self.neg_inf_count or 0)
 
     @property
     def label(self) -> str:

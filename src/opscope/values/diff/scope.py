@@ -15,7 +15,7 @@ class Scope:
         self, only: Sequence[Selector], ignore: Sequence[Selector], units: Mapping[str, Unit]
     ) -> None:
         self._only, self._ignore, self._units = only, ignore, units
-        self._idle = {s: "only" for s in only} | {s: "ignore" for s in ignore}
+        self._idle = dict.fromkeys(only, "only") | dict.fromkeys(ignore, "ignore")
         self._at = functools.cache(self._selectors_at)
 
     def chosen(self, pairs: Iterable[Pair]) -> list[Pair]:

@@ -1,8 +1,8 @@
 """Goes through the runs round by round, and keeps the first fault."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
 from opscope.errors import InputError, closest
@@ -10,21 +10,21 @@ from opscope.messages import counted
 from opscope.ops.identity import path_name
 from opscope.ops.selector import Selector
 from opscope.store.run import RunFolder
-from opscope.values.diff.causes import Cause, Explanation, explain
-from opscope.values.diff.judge import Judge, beyond_amplification, working_precision
-from opscope.values.diff.matching import Matcher
-from opscope.values.diff.outcome import Finding, Outcome, Verdict
+from opscope.values.diff.blame import Blame
+from opscope.values.diff.explaining.causes import Cause, Explanation
+from opscope.values.diff.judge import Judge
+from opscope.values.diff.outcome import Outcome
+from opscope.values.diff.pairing.matching import Matcher
+from opscope.values.diff.pairing.paths import Paths
+from opscope.values.diff.pairing.schedule import Schedule
 from opscope.values.diff.pairs import Match, Pair
-from opscope.values.diff.paths import Paths
 from opscope.values.diff.precision import Declared
-from opscope.values.diff.rows import StoredOp
-from opscope.values.diff.schedule import Schedule
 from opscope.values.diff.scope import Scope, unmatched_selector
 from opscope.values.diff.side import Side
-from opscope.values.diff.tally import Score, Tally, finding_of, score
+from opscope.values.diff.tally import Tally
 
 if TYPE_CHECKING:
-    from opscope.values.diff.guide import Guide
+    from opscope.values.diff.rerun.guide import Guide
 
 # The share of the work that is done, and what is being done.
 Progress = Callable[[float, str], None]
@@ -73,11 +73,8 @@ class _Search:
         self._notices: dict[str, None] = {}
         self._done = 0.0
         self._rerun: str | None = None
-        self._is_rounded = self._has_own_result = self._has_values = False
-        # The first of each, with its round and position; and the open pair that grew the most.
-        self._fault: tuple[tuple[int, int, float], Finding, Verdict] | None = None
-        self._suspect: tuple[Score, Finding] | None = None
-        self._unsettled_round: int | None = None
+        self._has_own_result = self._has_values = False
+        self._blame = Blame(self._scope)
 
     def run(self) -> Outcome:
         for episode in self._episodes():
@@ -85,7 +82,7 @@ class _Search:
             for match in episode:
                 self._conclude(match)
         self._scope.require_matches()
-        if not self._has_own_result and self._fault is None:
+        if not self._has_own_result and self._blame.fault_at is None:
             raise self._nothing_matched()
         return self._outcome()
 
@@ -99,16 +96,14 @@ class _Search:
             share = readers[round.rank].row_counts[round.number] / total
             start = self._done
             if not has_parted:
-                match = self._matcher.match(
-                    round, steps, lambda part, s=share: self._advance(part * s)
-                )  # type: ignore[misc]
+                match = self._matcher.match(round, steps, partial(self._advance, share))
                 judge = judges[round.rank]
                 was_identical = not judge.carried
                 judge.judge(match)
                 has_parted = self._tokens_part(match, was_identical)
                 if not has_parted:
                     yield match
-            self._advance(start + share - self._done)
+            self._advance(start + share - self._done, 1)
 
     def _episodes(self) -> Iterator[list[Match]]:
         """Group the rounds that a model must rerun together: a prompt and its decoding steps."""
@@ -138,7 +133,7 @@ class _Search:
                 f"sampling: {text}, from identical logits; give both one seed, or decode greedily"
             )
             explanation = Explanation(pair.reference.op, None, None, [Cause("random", text)], True)
-            self._accuse(match, pair, explanation)
+            self._blame.accuse(match, pair, explanation)
         else:
             self._notice(f"{text}, through sampling or a near tie; later steps were not compared")
         return True
@@ -148,7 +143,7 @@ class _Search:
         pairs = [pair for match in episode for pair in match.pairs if not pair.is_inner]
         if not any(pair.error for pair in pairs):
             return
-        if self._fault and self._fault[0][0] < episode[0].candidates[0].number:
+        if self._blame.fault_at and self._blame.fault_at.round < episode[0].candidates[0].number:
             return
         replay, kind = self._request.replay, "model"
         if not any(pair.candidate.payload is not None for pair in pairs):
@@ -162,11 +157,11 @@ class _Search:
                 row.payload is not None and (row.op.type or "").startswith("aten.") for row in rows
             ):
                 return
-            from opscope.values.diff.kernel_replay import KernelReplay
+            from opscope.values.diff.rerun.kernel_replay import KernelReplay
 
             replay, kind = KernelReplay(), "kernels"
 
-        from opscope.values.diff.guide import Guide
+        from opscope.values.diff.rerun.guide import Guide
 
         guide = Guide(episode, self._candidate, self._request.declared, self._reference.units)
         self._progress(self._done, "Rerunning")
@@ -184,88 +179,15 @@ class _Search:
 
     def _conclude(self, match: Match) -> None:
         pairs = self._scope.chosen(pair for pair in match.pairs if pair.error is not None)
-        if match.has_shifted_positions:
-            self._check_shift(match, pairs)
         judged = [pair for pair in pairs if not pair.is_inner]
-        self._tally.add(match, pairs)
         self._has_own_result |= any(pair.reference.role == "output" for pair in judged)
-        self._is_rounded |= any(pair.error for pair in judged)
-
-        faults = [pair for pair in judged if pair.status == "fault"] + self._broken_shapes(match)
-        if faults:
-            first = min(faults, key=_moment)
-            if self._fault is None or _moment(first) < self._fault[0]:
-                self._accuse(match, first, explain(match, first))
-        elif self._fault is None:
-            self._check_errors(match)
-        if unsettled := [pair for pair in judged if pair.status == "open"]:
-            likeliest = max(unsettled, key=score)
-            if self._suspect is None or score(likeliest) > self._suspect[0]:
-                finding = finding_of(match, likeliest, explain(match, likeliest))
-                self._suspect = score(likeliest), finding
-                self._unsettled_round = max(match.reference.number, finding.round)
-
-    def _accuse(self, match: Match, pair: Pair, explanation: Explanation) -> None:
-        if self._fault is None or _moment(pair) < self._fault[0]:
-            verdict: Verdict = "differs" if explanation.is_meaningless else "fault"
-            self._fault = _moment(pair), finding_of(match, pair, explanation), verdict
-
-    def _broken_shapes(self, match: Match) -> list[Pair]:
-        """Layouts may differ inside a model, as long as its own inputs and outputs agree."""
-        misfits = self._scope.chosen(
-            pair for pair in match.misfits if pair.reference.is_float == pair.candidate.is_float
-        )
-        outer = [p for p in misfits if p.reference.op.parent is None and p.reference.name is None]
-        if match.aligns_tokens or len(match.candidates) > 1:
-            return []
-        return misfits if any(pair.reference.index == 0 for pair in outer) else []
-
-    def _check_errors(self, match: Match) -> None:
-        for round, counterparts in zip(match.candidates, match.counterparts, strict=True):
-            if not any(op.error for op in round.outermost()):
-                continue
-            # The last to start is the innermost.
-            raised = [op for op in round.ops if op.error]
-            modules = {theirs: ours for ours, theirs in counterparts.items() if not ours.is_inner}
-            theirs = next((op for op in reversed(raised) if op in modules), None)
-            ours = theirs and modules[theirs]
-            if (
-                ours is None
-                or theirs is None
-                or ours.error
-                or not (ours.tensors and theirs.tensors)
-            ):
-                continue
-            kernel: StoredOp | None = raised[-1] if raised[-1].kernel else None
-            cause = Cause("error", f"it raised {raised[-1].error}")
-            explanation = Explanation(ours, kernel, raised[-1].source, [cause])
-            self._accuse(match, Pair(ours.tensors[0], theirs.tensors[0], ours), explanation)
-
-    def _check_shift(self, match: Match, pairs: list[Pair]) -> None:
-        """The shift was let pass on trust, so the model's output has to bear that out."""
-        limit = beyond_amplification(working_precision(match).roundoff)
-        for pair in pairs:
-            is_result = pair.reference.op.parent is None and pair.reference.role == "output"
-            if is_result and not pair.is_inner and (pair.error or 0) > limit:
-                pair.status, pair.is_shifted = "open", True
+        self._blame.weigh(match, judged)
+        self._tally.add(match, pairs)
 
     def _outcome(self) -> Outcome:
-        tally = self._tally
-        verdict: Verdict = "rounding" if self._is_rounded else "identical"
-        finding = None
-        if self._fault is not None:
-            _, finding, verdict = self._fault
-        elif self._suspect is not None:
-            verdict, finding = "differs", self._suspect[1]
-        else:
-            for change, place in tally.harmless_changes.items():
-                self._notice(f"in {place}, {change}; on this input that is no more than rounding")
-        for path in _ran_uncompiled(self._candidate, tally.candidate_paths):
-            self._notice(
-                f'"{path_name(path)}" is compiled in the candidate, but ran uncompiled while it was '
-                "observed, so the compiled code was not compared"
-            )
-            verdict = "fault" if verdict == "fault" else "differs"
+        tally, verdict, finding = self._tally, self._blame.verdict, self._blame.finding
+        for change, place in () if finding else tally.harmless_changes.items():
+            self._notice(f"in {place}, {change}; on this input that is no more than rounding")
         if tally.has_lower_bounds and verdict in ("identical", "rounding"):
             self._notice(
                 "some tensors were compared by their min, max, mean and norm alone, which cannot "
@@ -279,7 +201,7 @@ class _Search:
                 self._notice(f"{side.role}: {count} went by statistics, as {side.lost[0]}")
             if not side.store.is_whole():
                 self._notice(f"the {side.role} is not whole; what could be read of it was compared")
-        return Outcome(
+        outcome = Outcome(
             verdict=verdict,
             finding=finding and tally.named(finding),
             rerun=self._rerun,
@@ -290,8 +212,15 @@ class _Search:
             rows=tally.rows(),
             unmatched=tally.unmatched(),
             notices=list(self._notices),
-            unsettled_round=self._unsettled_round if self._fault is None else None,
+            unsettled_round=self._blame.unsettled_round,
         )
+        for path in _ran_uncompiled(self._candidate, tally.candidate_paths):
+            subject = f'"{path_name(path)}"' if path else "the model"
+            outcome = outcome.in_doubt(
+                f"{subject} is compiled in the candidate, but ran uncompiled while it was "
+                "observed, so the compiled code was not compared"
+            )
+        return outcome
 
     def _nothing_matched(self) -> InputError:
         unmatched = self._tally.unmatched()
@@ -305,8 +234,8 @@ class _Search:
             )
         return InputError(f"no op's output has a counterpart in the other run: {why}")
 
-    def _advance(self, share: float) -> None:
-        self._done += share
+    def _advance(self, share: float, part_of_it: float) -> None:
+        self._done += share * part_of_it
         self._progress(self._done, "Comparing")
 
     def _notice(self, text: str) -> None:
@@ -321,11 +250,6 @@ def _ran_uncompiled(side: Side, recorded: set[str]) -> Iterator[str]:
         ]
         if 2 * len(recorded.intersection(inside)) > len(inside):
             yield path
-
-
-def _moment(pair: Pair) -> tuple[int, int, float]:
-    """Across ranks, the one that is first to go wrong is at fault; the others are sent its error."""
-    return pair.candidate.op.round, pair.reference.position, -(pair.error or math.inf)
 
 
 def _holds_tokens(pair: Pair) -> bool:

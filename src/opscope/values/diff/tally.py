@@ -6,8 +6,9 @@ from operator import itemgetter
 from typing import Any
 
 from opscope.ops.identity import Namer, OpId, place_name
-from opscope.values.diff.causes import Explanation
-from opscope.values.diff.evidence import changed_scalars, counterpart_of_maker
+from opscope.values.diff.explaining.causes import Explanation
+from opscope.values.diff.explaining.evidence import changed_scalars, counterpart_of_maker
+from opscope.values.diff.judge import growth
 from opscope.values.diff.outcome import Finding, Row
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.rows import StoredOp
@@ -22,7 +23,7 @@ def score(pair: Pair) -> Score:
     tier = _TIERS[pair.status]
     error = pair.error or 0.0
     if pair.status == "open":
-        return tier, error / (pair.inherited + (pair.bound or 0) or 1)
+        return tier, growth(pair)
     if pair.status == "fault" and pair.bound:
         return tier, (pair.own_error or error) / pair.bound
     return tier, error if pair.own_error is None else pair.own_error
@@ -49,9 +50,8 @@ class Tally:
                 self.differing += 1
             elif pair.is_inner:
                 pair.status = "same"
-            if row.op.parent is None and row.role == "output" and row.op.phase == "forward":
-                if not pair.is_inner and row.index == 0:
-                    self.output_error = max(self.output_error or 0.0, pair.error or 0.0)
+            if pair.is_result and row.index == 0:
+                self.output_error = max(self.output_error or 0.0, pair.error or 0.0)
             self.has_lower_bounds |= pair.is_lower_bound
             if (rank := score(pair)) > self._lowest_kept:
                 self._rows.append((rank, _cells(pair)))

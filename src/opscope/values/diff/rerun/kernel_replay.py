@@ -12,15 +12,15 @@ from torch import Tensor
 
 from opscope.ops.dispatch import Kernel, kernel_of
 from opscope.torch_private import operator_named, storage_id
-from opscope.values.diff.evidence import scalars_in
-from opscope.values.diff.guide import Guide, as_tensor
+from opscope.values.diff.explaining.evidence import scalars_in
 from opscope.values.diff.judge import working_precision
-from opscope.values.diff.noise import Noise
 from opscope.values.diff.pairs import Match
 from opscope.values.diff.precision import Precision
+from opscope.values.diff.rerun.guide import Guide, as_tensor
+from opscope.values.diff.rerun.noise import Noise
+from opscope.values.diff.rerun.stored_arguments import stored_arguments
 from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
 from opscope.values.diff.side import Side
-from opscope.values.diff.stored_arguments import stored_arguments
 
 
 class _Unknown(Exception):
@@ -87,7 +87,7 @@ class _Trace:
         # What no kernel made is the sum of a gradient's parts, or the work of unrecorded code.
         is_made = row.checksum in self._seen or (row.op.kernel is not None and row.role == "output")
         try:
-            tensor = self._value(row)
+            tensor: Tensor | None = self._value(row)
         except _Unknown:
             is_made, tensor = False, self._stored(row)
         if tensor is not None:

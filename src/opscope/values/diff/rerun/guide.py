@@ -63,7 +63,7 @@ class Guide:
                     self._pairs[pair.reference].append(pair)
 
     def settle(self, rerun: Callable[["Guide"], None], advance: Callable[[], None]) -> None:
-        """Rerun exactly, and then with noise until each own error is within its bound or past it."""
+        """Rerun exactly, then with noise until each own error is within its bound or past it."""
         rerun(self)
         is_cut_off = all(map(_has_every_input, self.matches))
         for sample in range(_MAX_SAMPLES):
@@ -92,6 +92,9 @@ class Guide:
             return None
         precision = (self._precisions.get(op) if op else None) or around
         return precision and self._with_declared(precision, path)
+
+    def is_from_caller(self, row: StoredTensor) -> bool:
+        return any(pair.maker is None for pair in self._pairs.get(row, ()))
 
     def knows(self, row: StoredTensor) -> bool:
         return row in self._pairs

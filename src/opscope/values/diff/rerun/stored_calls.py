@@ -14,14 +14,14 @@ from opscope.errors import InputError
 from opscope.ops.arguments import Contents, outputs
 from opscope.ops.identity import path_name
 from opscope.ops.unit import Unit
-from opscope.values.diff.align import full_name
-from opscope.values.diff.guide import as_tensor
-from opscope.values.diff.matching import is_cached
+from opscope.values.diff.pairing.align import full_name
+from opscope.values.diff.pairing.matching import is_cached
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import of_dtype
+from opscope.values.diff.rerun.guide import as_tensor
+from opscope.values.diff.rerun.stored_arguments import stored_arguments
 from opscope.values.diff.rows import StoredOp, StoredTensor
 from opscope.values.diff.side import Side
-from opscope.values.diff.stored_arguments import stored_arguments
 
 
 class CannotRerun(Exception):
@@ -47,7 +47,7 @@ class StoredCalls:
 
     @contextlib.contextmanager
     def weights_of(self, match: Match) -> Iterator[None]:
-        """Check that the model is the reference. Once training has moved on, lend it the weights."""
+        """Check that the model is the reference, and lend it weights that training has changed."""
         lent: dict[Tensor, Tensor] = {}
         trained = {p.reference: p for p in match.pairs if p.is_trained}
         try:
@@ -78,8 +78,8 @@ class StoredCalls:
             norm, row.l2_norm, rel_tol=roundoff, abs_tol=1e-6
         ):
             raise InputError(
-                f'replay: the model\'s "{name}" is {list(parameter.shape)} with norm {norm:.6g}, and '
-                f"the reference run's is {list(row.shape or ())} with norm {row.l2_norm:.6g}; "
+                f'replay: the model\'s "{name}" is {list(parameter.shape)} with norm {norm:.6g}, '
+                f"and the reference run's is {list(row.shape or ())} with norm {row.l2_norm:.6g}; "
                 "give the model that the first run recorded"
             )
 

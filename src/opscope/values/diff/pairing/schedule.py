@@ -3,13 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from opscope.messages import counted
-from opscope.values.diff.overlap import Overlap
-from opscope.values.diff.rows import StoredRound
-from opscope.values.diff.side import Side
-from opscope.values.diff.tokens import (
+from opscope.values.diff.pairing.overlap import Overlap
+from opscope.values.diff.pairing.tokens import (
     DECODER,
     MAIN,
     Streams,
@@ -17,6 +14,8 @@ from opscope.values.diff.tokens import (
     read_streams,
     token_rows,
 )
+from opscope.values.diff.rows import StoredRound
+from opscope.values.diff.side import Side
 
 
 @dataclass(frozen=True)
@@ -202,7 +201,7 @@ def _match_sequences(
             shared = [
                 (len(ids) == len(other), length, -abs(at - position), at)
                 for at, (*_, other) in enumerate(others)
-                if (length := len(commonprefix([ids, other]))) == min(len(ids), len(other)) > 0
+                if (length := min(len(ids), len(other))) and ids[:length] == other[:length]
             ]
             at = max(shared)[-1] if shared and not in_order else position
             is_spare = not shared and bool(ids) and len(others) < sum(map(len, sequences))

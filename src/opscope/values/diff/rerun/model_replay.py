@@ -1,10 +1,9 @@
 """Reruns a live reference model under a guide."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from torch import Tensor, nn
+from torch import nn
 from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -15,17 +14,17 @@ from opscope.ops.round import Round
 from opscope.ops.tracker import Tracker
 from opscope.ops.tree import parameters_in
 from opscope.torch_private import pop_mode, push_mode, storage_id
-from opscope.values.diff.guide import Guide
-from opscope.values.diff.noise import Noise
 from opscope.values.diff.pairs import Match
+from opscope.values.diff.rerun.guide import Guide
+from opscope.values.diff.rerun.noise import Noise
+from opscope.values.diff.rerun.steering import Steering
+from opscope.values.diff.rerun.stored_calls import StoredCalls
+from opscope.values.diff.rerun.swapping import Swapper
 from opscope.values.diff.side import Side
-from opscope.values.diff.steering import Steering
-from opscope.values.diff.stored_calls import StoredCalls
-from opscope.values.diff.swapping import Swapper
 
 
 class ModelReplay:
-    """`drive` makes the calls that the reference run recorded. Without it, they come from the run."""
+    """`drive` makes the reference's calls again. Without it, they are rebuilt from the run."""
 
     def __init__(self, model: nn.Module, drive: Callable[[], object] | None = None) -> None:
         self._model, self._drive = model, drive
@@ -42,35 +41,27 @@ class ModelReplay:
         rerun = _Rerun(
             guide, Noise(guide.sample or 0, lambda tensor: storage_id(tensor) in weights)
         )
-        with state_kept(self._model), rerun.prepared(parameters):
+        with state_kept(self._model), rerun.prepared():
             if self._drive is not None:
-                numbered = {match.reference.number: match for match in guide.matches}
-                with rerun.steering(roots, numbered.get):
+                with rerun.steering(roots, {m.reference.number: m for m in guide.matches}):
                     self._drive()
                 return
             calls = StoredCalls(roots.units(), parameters, reference, candidate)
             for match in guide.matches:
                 # Each has a tracker of its own, since a round with no call of the root has no end.
-                with (
-                    calls.weights_of(match),
-                    rerun.steering(Roots(self._model), lambda _, m=match: m),
-                ):  # type: ignore[misc]
+                with calls.weights_of(match), rerun.steering(Roots(self._model), {0: match}):
                     calls.repeat(match)
 
 
 class _Rerun:
     def __init__(self, guide: Guide, noise: Noise) -> None:
         self._guide, self._noise, self._swapper = guide, noise, Swapper()
-        self._match_of: Callable[[int], Match | None] = lambda number: None
-        self._in_backward: Steering | None = None
+        self._matches: Mapping[int, Match] = {}
 
     @contextlib.contextmanager
-    def prepared(self, parameters: dict[str, Tensor]) -> Iterator[None]:
+    def prepared(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(self._swapper.undo)
-            for name, parameter in parameters.items():
-                if parameter.requires_grad:
-                    stack.callback(parameter.register_hook(partial(self._gradient, name)).remove)
             if self._guide.sample is not None:
                 # A fused kernel rounds once, where a candidate that spells it out rounds each step.
                 stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -82,8 +73,9 @@ class _Rerun:
             yield
 
     @contextlib.contextmanager
-    def steering(self, roots: Roots, match_of: Callable[[int], Match | None]) -> Iterator[None]:
-        self._match_of = match_of
+    def steering(self, roots: Roots, matches: Mapping[int, Match]) -> Iterator[None]:
+        """`matches` are by the number that the tracker will give their rounds."""
+        self._matches = matches
         tracker = Tracker(roots, [self])
         tracker.attach()
         try:
@@ -94,22 +86,14 @@ class _Rerun:
 
     def observe(self, round: Round) -> Observer | None:
         self._noise.precision = None
-        match = self._match_of(round.number)
-        if match is None:
-            return None
-        steering = Steering(match, self._guide, self._noise, self._swapper)
-        steering.on_backward = partial(setattr, self, "_in_backward")
-        return steering
+        match = self._matches.get(round.number)
+        return Steering(match, self._guide, self._noise, self._swapper) if match else None
 
     def wants_new_round(self) -> bool:
         return False
 
     def notice(self, text: str) -> None:
         """The recording has said the same."""
-
-    def _gradient(self, name: str, gradient: Tensor) -> None:
-        if self._in_backward is not None:
-            self._in_backward.meet_parameter_gradient(name, gradient)
 
 
 def _fuses_attention(matches: Sequence[Match]) -> bool:

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from opscope.values.diff.pairing.tokens import DECODER, MAIN, Stream, Streams
 from opscope.values.diff.pairs import Pair, Placement
 from opscope.values.diff.rows import Shape
-from opscope.values.diff.tokens import DECODER, MAIN, Stream, Streams
 
 
 class _Shared:
@@ -117,7 +117,7 @@ class Overlap:
             return "whole"
         # What is left has a row per sequence, as a pooled output has. With more axes, or before
         # the sequences end, tokens would be hidden in it.
-        if len(ours) in (1, 2) and ours[1:] == theirs[1:] and self._leading.ends_together:
-            if (ours[:1], theirs[:1]) == tuple((size,) for size in self._batches):
-                return Placement((list(self._rows),), (list(self._rows.values()),))
+        is_pooled = len(ours) in (1, 2) and ours[1:] == theirs[1:] and self._leading.ends_together
+        if is_pooled and (ours[0], theirs[0]) == self._batches:
+            return Placement((list(self._rows),), (list(self._rows.values()),))
         return None

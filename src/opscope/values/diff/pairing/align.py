@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 
+from opscope.values.diff.pairing.paths import Paths
 from opscope.values.diff.pairs import Match, Pair
-from opscope.values.diff.paths import Paths
 from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
 
 Counterparts = dict[StoredOp, StoredOp]
@@ -19,20 +19,19 @@ def align(match: Match, candidate: StoredRound, paths: Paths) -> list[Pair]:
     reference = match.reference
     counterparts = dict(_align_ops(reference, candidate, paths))
     match.counterparts.append(counterparts)
+    backward = {op.forward: op for op in reference.ops if op.forward}
     pairs = []
     for ours, theirs in counterparts.items():
         if ours.is_inner and theirs.is_inner:
-            if ours.tensors and theirs.tensors:  # Its inputs are other ops' outputs.
-                last = ours.tensors[-1], theirs.tensors[-1]
-                pairs += (
-                    [Pair(*last, ours, is_inner=True)]
-                    if last[0].index == 0 and last[0].role == "output" == last[1].role
-                    else [Pair(*rows, ours, is_inner=True) for rows in _outputs_of(ours, theirs)]
-                )
+            # Its inputs are other ops' outputs.
+            pairs += [Pair(*rows, ours, is_inner=True) for rows in _outputs_of(ours, theirs)]
             continue
         own, around = ours.forward or ours, _matched_around(ours, counterparts)
         for rows in _align_rows(match, ours, theirs):
-            pairs.append(Pair(*rows, around if rows[0].role == "input" else own, around))
+            maker = (
+                _giver(rows[0], around, backward, counterparts) if rows[0].role == "input" else own
+            )
+            pairs.append(Pair(*rows, maker, around))
 
     for rows in _align_parameters(match, candidate, paths):
         own = rows[0].op.forward or rows[0].op
@@ -40,6 +39,19 @@ def align(match: Match, candidate: StoredRound, paths: Paths) -> list[Pair]:
     if len(counterparts) < len(candidate.ops):
         pairs += _align_bare_names(reference, candidate, counterparts, paths)
     return pairs
+
+
+def _giver(
+    row: StoredTensor, around: StoredOp | None, backward: Counterparts, counterparts: Counterparts
+) -> StoredOp | None:
+    """A gradient that reaches a module and the one around it unchanged comes from further out."""
+    while row.op.phase == "backward" and around in backward and row.checksum is not None:
+        if not any(
+            r.role == "input" and r.checksum == row.checksum for r in backward[around].tensors
+        ):
+            break
+        around = _matched_around(around, counterparts)
+    return around
 
 
 def _matched_around(op: StoredOp, counterparts: Counterparts) -> StoredOp | None:
@@ -91,14 +103,14 @@ def _common(
         shorter = min(ours, theirs, key=len)
         if shorter[0][1] > 0:
             return [(ours.index(call), theirs.index(call)) for call in shorter]
-    kinds = [[kind for kind, _ in calls] for calls in (ours, theirs)]
-    blocks = SequenceMatcher(None, *kinds, autojunk=False).get_matching_blocks()
+    mine, others = ([kind for kind, _ in calls] for calls in (ours, theirs))
+    blocks = SequenceMatcher(None, mine, others, autojunk=False).get_matching_blocks()
     return [(a + step, b + step) for a, b, size in blocks for step in range(size)]
 
 
 def _outputs_of(ours: StoredOp, theirs: StoredOp) -> Iterator[_Rows]:
-    found = ([row for row in op.tensors if row.role == "output"] for op in (ours, theirs))
-    return zip(*found, strict=False)
+    mine = [row for row in ours.tensors if row.role == "output"]
+    return zip(mine, [row for row in theirs.tensors if row.role == "output"], strict=False)
 
 
 def _align_rows(match: Match, ours: StoredOp, theirs: StoredOp) -> Sequence[_Rows]:

@@ -104,7 +104,7 @@ def _as_sum(pairs: list[Pair], reference: Side, candidate: Side) -> list[Pair] |
     if whole is None or len(present) < len(parts):
         return None
 
-    total = np.sum(present, axis=0, dtype=np.float64)
+    total = np.asarray(np.sum(present, axis=0, dtype=np.float64))
     errors = {scale: distance(whole, total * scale).error for scale in (1.0, 1 / len(rows))}
     scale = min(errors, key=errors.__getitem__)
     # The mean of sound copies is a little closer than each of them, but not this much.

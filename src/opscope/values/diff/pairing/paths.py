@@ -90,7 +90,7 @@ class _Tree:
                 self.children[holder][name], path = path, holder
 
     def wrapped(self, path: str, like: "_Tree", at: str) -> str | None:
-        """Return the module under `path` that resembles `at` of the other tree more than it does."""
+        """Return a module under `path` that is more like the other tree's `at` than it is."""
         wanted, wanted_type = like.children[at].keys(), like.types.get(at)
         if self.children[path].keys() & wanted and self.types.get(path) == wanted_type:
             return None

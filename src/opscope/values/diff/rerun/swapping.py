@@ -1,10 +1,13 @@
 """Puts other tensors into whatever a module takes or returns."""
 
+import contextlib
 from collections.abc import Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+
+from opscope.torch_private import unobserved
 
 Swaps = Mapping[int, tuple[Tensor, Tensor]]  # by the old tensor's id: the old and the new
 _MAX_DEPTH = 6
@@ -15,6 +18,12 @@ class Swapper:
 
     def __init__(self) -> None:
         self._changes: list[tuple[Any, Any, Any, Any]] = []
+        self._kept: list[tuple[Tensor, Tensor]] = []
+
+    def keep_values(self, tensor: Tensor) -> None:
+        """Have `undo` restore a tensor that is about to be written to."""
+        with unobserved():
+            self._kept.append((tensor, tensor.clone()))
 
     def swap(self, value: Any, swaps: Swaps, depth: int = 0) -> Any:
         if isinstance(value, Tensor):
@@ -38,8 +47,16 @@ class Swapper:
 
     def undo(self) -> None:
         """Some of the containers may belong to the model."""
+        while self._kept:
+            overwrite(*self._kept.pop())
         while self._changes:
             holder, key, old, new = self._changes.pop()
             is_there = key < len(holder) if isinstance(holder, list) else key in holder
             if is_there and holder[key] is new:
                 holder[key] = old
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Through `data`, which autograd does not count. An expanded tensor has to stay as it is."""
+    with unobserved(), contextlib.suppress(RuntimeError):
+        tensor.data.copy_(values)

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from opscope.ops.identity import path_name
-from opscope.values.diff.evidence import (
+from opscope.values.diff.explaining.evidence import (
     changed_scalars,
     counterpart_of_maker,
     one_sided,
     scalars_in,
 )
-from opscope.values.diff.locating import Located, computes, locate, ran_within
+from opscope.values.diff.explaining.locating import Located, computes, locate, ran_within
+from opscope.values.diff.pairing.align import full_name
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import of_dtype
 from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
@@ -49,7 +51,10 @@ def explain(match: Match, pair: Pair) -> Explanation:
     located = locate(match, pair, theirs, round)
     source = (located.kernel and located.kernel.source) or theirs.source
     if pair.reference.role == "parameter":
-        return Explanation(ours, located.kernel, source, [_parameter(pair)])
+        # A fused or compiled module lists the parameters of the modules in it.
+        holder = full_name(pair.reference).rpartition(".")[0]
+        owner = ours if holder == ours.path else replace(ours, path=holder, type=None, call=0)
+        return Explanation(owner, located.kernel, source, [_parameter(pair)])
 
     is_random = _is_random(match.reference, ours), _is_random(round, theirs)
     if any(is_random):
@@ -95,10 +100,9 @@ def _causes(
     if pair.own_scale is not None:
         yield Cause("scale", f"the result is the reference's times {pair.own_scale:.4g}")
     yield from (Cause("argument", str(change)) for change in changes if not change.is_number)
-    for misfit in match.misfits:
-        if misfit.maker is ours and misfit is not pair and not match.aligns_tokens:
-            if misfit.reference.is_float == misfit.candidate.is_float:
-                yield Cause("shape", _shapes(misfit))
+    for misfit in () if match.aligns_tokens else match.misfits:
+        if misfit.maker is ours and misfit is not pair and misfit.is_alike:
+            yield Cause("shape", _shapes(misfit))
     inputs = (p for p in match.pairs if p.reference.op is ours and p.reference.role != "output")
     if pair.reference.dtype != pair.candidate.dtype and not any(
         p.candidate.dtype == pair.candidate.dtype for p in inputs

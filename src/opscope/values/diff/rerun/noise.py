@@ -27,7 +27,7 @@ class Noise(ObservingMode):
     def __init__(self, seed: int, is_weight: Callable[[Tensor], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.precision: Precision | None = None
-        self._is_weight = is_weight
+        self.is_weight = is_weight
         # Drawing afresh for every weight would take longer than the model does.
         self._generator = torch.Generator().manual_seed(seed)
         self._pool = torch.rand(
@@ -62,7 +62,7 @@ class Noise(ObservingMode):
     def _operand(
         self, tensor: Tensor, precision: Precision, terms: int, is_pointwise: bool
     ) -> Tensor:
-        is_weight = self._is_weight(tensor)
+        is_weight = self.is_weight(tensor)
         bits = precision.weight_bits if is_weight else precision.activation_bits
         if bits is not None and not is_pointwise and tensor.dim() > 1:
             tensor = self._on_integer_grid(tensor, bits)

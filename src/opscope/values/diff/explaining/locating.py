@@ -3,10 +3,9 @@
 import math
 from typing import NamedTuple
 
-from opscope.values.diff.evidence import changed_scalars
+from opscope.values.diff.explaining.evidence import changed_scalars
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
-
 
 # A stored run does not say which kernels are views, and reading one must not need torch.
 _SELECTIONS = {f"aten.{name}" for name in ("_to_copy", "slice", "select", "split", "expand", "cat")}
@@ -59,9 +58,9 @@ def locate(match: Match, pair: Pair, theirs: StoredOp, round: StoredRound) -> Lo
             op for op in working if any(_has_same_values(pair.candidate, r) for r in op.tensors)
         )
         return Located(next(readers, working[-1] if working else None))
-    if math.isinf(pair.error or 0):
-        if first := next((op for op in others if _has_stray(op.tensors[-1])), None):
-            return Located(first)
+    spoilt = (op for op in others if math.isinf(pair.error or 0) and any(op.tensors[-1].strays))
+    if first := next(spoilt, None):
+        return Located(first)
 
     # The fault lies no later than the first kernel whose error stands out from what went in.
     ran = set(others)
@@ -88,10 +87,6 @@ def locate(match: Match, pair: Pair, theirs: StoredOp, round: StoredRound) -> Lo
     if missing:
         return Located(missing[0], "op", f"the reference's {_names(missing)} is missing")
     return Located(counterparts[jump] if jump else working[-1] if working else None)
-
-
-def _has_stray(row: StoredTensor) -> bool:
-    return bool(row.nan_count) or (row.inf_count or 0) > (row.neg_inf_count or 0)
 
 
 def _names(ops: list[StoredOp]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opscope.values.diff.evidence import scalars_in
+from opscope.values.diff.explaining.evidence import scalars_in
 from opscope.values.diff.rows import StoredOp, StoredTensor
 
 

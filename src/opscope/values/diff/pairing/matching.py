@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opscope.values.diff.align import align
 from opscope.values.diff.measuring import Measurer, measure_shards
+from opscope.values.diff.pairing.align import align
+from opscope.values.diff.pairing.paths import Paths
+from opscope.values.diff.pairing.schedule import Step
+from opscope.values.diff.pairing.shards import place_shards
 from opscope.values.diff.pairs import Match, Pair
-from opscope.values.diff.paths import Paths
 from opscope.values.diff.rows import Shape, StoredRound, StoredTensor
-from opscope.values.diff.schedule import Step
-from opscope.values.diff.shards import place_shards
 from opscope.values.diff.side import Side
 
 _CACHE_ARGUMENT = re.compile(r"\.layers\.\d+\.")
@@ -96,10 +96,9 @@ class Matcher:
 
     def _place(self, pair: Pair, step: Step) -> bool:
         ours, theirs = pair.reference, pair.candidate
-        if ours.dtype != theirs.dtype and ours.is_float != theirs.is_float:
-            # A mask as numbers and a mask as booleans; or a port that saved all as floats.
-            if theirs.op.type is not None or ours.is_float:
-                return False
+        # A port may have saved everything as floats.
+        if ours.dtype != theirs.dtype and not pair.is_alike and (theirs.op.type or ours.is_float):
+            return False
         if step.overlap is None or ours.name is not None:
             return ours.shape == theirs.shape or _squeezed(ours.shape) == _squeezed(theirs.shape)
         placement = step.overlap.place(pair)

@@ -1,0 +1,1 @@
+"""Finds the kernel and the cause behind a difference."""
