@@ -1,12 +1,14 @@
-"""TARGET on the command line: `script.py ARGS`, `-m module ARGS` or `--model ID`."""
+"""TARGET on the command line: `script.py ARGS`, `-m module ARGS`, `--model ID`, `-- BINARY`."""
 
 import os
+import shutil
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, overload
 
 import typer
 from typer.core import TyperCommand
 
+from opscope.api.executables import Executable
 from opscope.api.programs import Program
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
@@ -42,25 +44,55 @@ class TargetCommand(TyperCommand):
             if word == "-m" or (not word.startswith("-") and _is_script(word)):
                 return super().parse_args(ctx, [*args[:position], "--", *args[position:]])
             position += 2 if word in with_value else 1
-        return super().parse_args(ctx, args)
+        # The parser drops one `--`, and `parse_target` needs to know that it was there.
+        return super().parse_args(ctx, [*args[: position + 1], *args[position:]])
 
 
 def _is_script(word: str) -> bool:
     return word.endswith(".py") or os.path.isfile(word)  # noqa: PTH113  It never raises.
 
 
+def _is_executable(words: list[str], follows_dashes: bool) -> bool:
+    first = words[0]
+    if first == "-m" or first.endswith(".py"):
+        return False
+    try:
+        with Path(first).open("rb") as file:
+            start = file.read(256)
+    except (OSError, ValueError):
+        return follows_dashes or (len(words) > 1 and shutil.which(first) is not None)
+    is_launcher = start.startswith(b"#!") and b"python" not in start.partition(b"\n")[0]
+    return b"\0" in start or (follows_dashes and is_launcher)
+
+
+@overload
+def parse_target(
+    words: list[str] | None, model: str | None, *, allow_executable: Literal[True], **settings: Any
+) -> Program | ModelRequest | Executable: ...
+
+
+@overload
 def parse_target(
     words: list[str] | None, model: str | None, **settings: Any
-) -> Program | ModelRequest:
+) -> Program | ModelRequest: ...
+
+
+def parse_target(
+    words: list[str] | None, model: str | None, *, allow_executable: bool = False, **settings: Any
+) -> Program | ModelRequest | Executable:
     """`settings` are the other fields of a ModelRequest."""
+    follows_dashes = bool(words and words[0] == "--")
+    words = (words or [])[follows_dashes:]
     if not words:
         if model is None:
-            raise InputError("nothing to run; give script.py, -m MODULE or --model ID")
+            last = ", --model ID or -- llama-cli ARGS" if allow_executable else " or --model ID"
+            raise InputError(f"nothing to run; give script.py, -m MODULE{last}")
         return ModelRequest(model, **settings)
     first, *rest = words
     if model is not None:
         raise InputError(f'both --model and "{first}" were given; give one target')
-    if first != "-m" and not _is_script(first):
+    is_executable = allow_executable and _is_executable(words, follows_dashes)
+    if first != "-m" and not is_executable and not _is_script(first):
         if rest:
             raise InputError(
                 f'"{first}" is not a script; give script.py, -m MODULE or one model. '
@@ -71,6 +103,8 @@ def parse_target(
     for name, value in settings.items():
         if value is not None and value is not False:
             raise InputError(f"--{name.replace('_', '-')} is for --model; a program sets its own")
+    if is_executable:
+        return Executable(words)
     if first != "-m":
         return Program(first, rest, is_module=False)
     if not rest:
@@ -78,8 +112,10 @@ def parse_target(
     return Program(rest[0], rest[1:], is_module=True)
 
 
-def target_words(target: Program | ModelRequest) -> list[str]:
+def target_words(target: Program | ModelRequest | Executable) -> list[str]:
     """Spell the target again, for a suggested command."""
+    if isinstance(target, Executable):
+        return ["--", *target.words]
     if isinstance(target, Program):
         return target.words
     words = ["--model", target.name]
