@@ -24,3 +24,7 @@ target_compile_options(_native PRIVATE -O3 -Wall -Wextra -Wshadow -Wstrict-proto
 target_link_libraries(_native PRIVATE m ${CMAKE_DL_LIBS})
 
 install(TARGETS _native DESTINATION opscope/kernels)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_subdirectory(ggml)
+endif()

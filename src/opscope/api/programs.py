@@ -52,26 +52,33 @@ class Program:
 
         If it lingers once `is_over()`, it is terminated.
         """
-        child = subprocess.Popen(
-            [sys.executable, *self.words],
-            env=environment,
-            close_fds=False,
-            preexec_fn=_die_with_parent if sys.platform == "linux" else None,
-        )
+        return supervise([sys.executable, *self.words], environment, is_over)
 
-        def forward(number: int, _: object) -> None:
-            if number != signal.SIGINT or not _has_the_terminal():  # Ctrl-C reaches us both.
-                child.send_signal(number)
 
-        handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
-        try:
-            if is_over is not None:
-                _end_when(is_over, child)
-            code = child.wait()
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        return code if code >= 0 else 128 - code
+def supervise(
+    words: list[str], environment: Mapping[str, str], is_over: Callable[[], bool] | None = None
+) -> int:
+    """Run a command to its end, passing signals on to it, and return its exit code."""
+    child = subprocess.Popen(
+        words,
+        env=environment,
+        close_fds=False,
+        preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+    )
+
+    def forward(number: int, _: object) -> None:
+        if number != signal.SIGINT or not _has_the_terminal():  # Ctrl-C reaches us both.
+            child.send_signal(number)
+
+    handlers = {number: signal.signal(number, forward) for number in _FORWARDED}
+    try:
+        if is_over is not None:
+            _end_when(is_over, child)
+        code = child.wait()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return code if code >= 0 else 128 - code
 
 
 def _end_when(is_over: Callable[[], bool], child: "subprocess.Popen[bytes]") -> None:
