@@ -1,0 +1,1 @@
+"""What the preload libraries record in llama.cpp, turned into our tables."""
