@@ -99,7 +99,7 @@ def _path_of(source: Source, role: str) -> Path:
 def _collecting_rarely() -> Iterator[None]:
     """Rows are made by the hundred thousand, and seeking garbage among them doubles the time."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(400_000, 2, 2)
+    gc.set_threshold(200_000)
     try:
         yield
     finally:

@@ -5,9 +5,6 @@ from collections.abc import Collection
 from pathlib import Path
 
 from opscope.errors import InputError
-from opscope.formats.atb import AtbFolder, is_atb
-from opscope.formats.msprobe import MsprobeFolder, is_msprobe
-from opscope.formats.named import NamedFolder, tensor_files
 from opscope.store.manifest import MANIFEST, read_json
 from opscope.store.naming import RUNS_FOLDER
 from opscope.store.run import Run, RunFolder
@@ -35,6 +32,12 @@ def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ())
         folder = folder.parent
     if _is_ours(folder) or (salvage and has_tables(folder)):
         return SalvagedFolder(folder) if salvage else RunFolder(folder)
+
+    # Imported only now, since they would add a tenth of a second to opening one of our own.
+    from opscope.formats.atb import AtbFolder, is_atb
+    from opscope.formats.msprobe import MsprobeFolder, is_msprobe
+    from opscope.formats.named import NamedFolder, tensor_files
+
     if is_atb(folder):
         return AtbFolder(folder, salvage)
     if is_msprobe(folder):

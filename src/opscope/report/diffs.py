@@ -1,5 +1,6 @@
 """The result of a diff, and its one screen of text."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -65,10 +66,10 @@ class Diff:
         """All that is known of the culprit or, under "differs", of the likeliest suspect."""
         return self._outcome.finding
 
-    @property
+    @functools.cached_property
     def rows(self) -> list[Row]:
         """The compared tensors, the most suspect first; at most 10,000."""
-        return self._outcome.rows
+        return list(self._outcome.rows)
 
     @property
     def unmatched(self) -> dict[str, list[str]]:
@@ -94,7 +95,7 @@ def describe_diff(found: Diff, limit: int | None) -> dict[str, Any]:
         "compared": outcome.compared,
         "differing": outcome.differing,
         "output_error": outcome.output_error,
-        "rows": found.rows[:limit],
+        "rows": outcome.rows[:limit],
         "unmatched": found.unmatched,
         "notices": found.notices,
         "settle_with": found._settle_with,
@@ -105,10 +106,9 @@ def render_diff(found: Diff, limit: int | None) -> list[str]:
     outcome = found._outcome
     lines = [_headline(outcome), *(_details(outcome.finding) if outcome.finding else ())]
     # What an op was merely handed is in the table already, under the op that made it.
-    rows = [row for row in outcome.rows if row.status != "same"]
-    rows = [row for row in rows if row.status != "inherited"] or rows
+    rows = [row for row in outcome.rows[:limit] if row.status not in ("same", "inherited")]
     if rows:
-        lines += ["", *_table(rows[:limit])]
+        lines += ["", *_table(rows)]
     notes = [*_unmatched(outcome), *(f"Note: {note}." for note in outcome.notices[:_NOTICES_SHOWN])]
     if (more := len(outcome.notices) - _NOTICES_SHOWN) > 0:
         notes.append(f"Note: {more} more are in --json, or in `notices`.")

@@ -9,10 +9,9 @@ from collections import defaultdict
 
 from opscope.ops.unit import Unit
 from opscope.values.diff.explaining.evidence import has_direct_evidence
-from opscope.values.diff.pairing.align import full_name
 from opscope.values.diff.pairs import Match, Pair, Status
 from opscope.values.diff.precision import FLOAT32, Declared, Precision, coarsest, of_dtype
-from opscope.values.diff.rows import StoredOp, StoredTensor
+from opscope.values.diff.rows import Shape, StoredOp, StoredTensor
 
 # An op reads rounded inputs and rounded weights, and rounds its result.
 _ROUNDINGS_PER_OP = 3
@@ -39,18 +38,23 @@ class Judge:
 
     def __init__(self, declared: Declared, units: dict[str, Unit]) -> None:
         self._declared, self._units = declared, units
-        self._first_norms: dict[str, tuple[object, ...]] = {}
+        # Each parameter's state when it was first seen, and how far storing it can move it.
+        self._parameters: dict[object, tuple[object, float]] = {}
+        self._working = FLOAT32
         # From the round before: its largest error, and the checksums of the pairs in it.
         self.carried = 0.0
         self._met_before: set[tuple[int | None, int | None]] = set()
 
     def judge(self, match: Match) -> None:
-        precision = working_precision(match)
+        if not match.is_repeat:
+            self._working = working_precision(match)
+        precision = self._working
         # By op: the largest error in anything that its own code has been given so far.
         given: defaultdict[StoredOp | None, float] = defaultdict(float, {None: self.carried})
         met: set[tuple[int | None, int | None]] = set()
         may_accuse = not (match.has_hidden_padding and _masks_differ_in_kind(match))
         longest = steps = 0
+        shape: Shape = ()
         steepest = 0.0
         # An op whose inputs one side lacks may have been given anything that came before.
         has_inputs: set[StoredOp | None] = {None}
@@ -63,8 +67,9 @@ class Judge:
             own = ours.op.forward or ours.op
             if ours.role == "input":
                 has_inputs.add(own)
-            if ours.shape and (ours.role == "input" or own not in has_inputs):
-                longest = max(longest, *ours.shape[-2:])
+            if ours.shape is not shape and (ours.role == "input" or own not in has_inputs):
+                shape = ours.shape or ()
+                longest = max(longest, 0, *shape[-2:])
             steps += 1
             pair.inherited = given[pair.maker] if pair.maker in has_inputs else highest
             checksums = ours.checksum, pair.candidate.checksum
@@ -94,10 +99,11 @@ class Judge:
             if error:
                 if None not in checksums:
                     met.add(checksums)
-                highest = max(highest, error)
-                for op in (own, pair.around):
-                    if given[op] < error:
-                        given[op] = error
+                highest = error if error > highest else highest
+                if given[own] < error:
+                    given[own] = error
+                if given[pair.around] < error:
+                    given[pair.around] = error
         self.carried, self._met_before = given[None], met
 
     def _widen(self, precision: Precision, pair: Pair) -> Precision:
@@ -112,13 +118,19 @@ class Judge:
 
     def _judge_parameter(self, pair: Pair) -> Status:
         ours, theirs = pair.reference, pair.candidate
-        state = ours.checksum, ours.l2_norm
-        pair.is_trained = self._first_norms.setdefault(full_name(ours), state) != state
+        key, state = (ours.op.path, ours.name), (ours.checksum, ours.l2_norm)
+        first = self._parameters.get(key)
+        pair.is_trained = first is not None and first[0] != state
+        if first is None or pair.is_trained:
+            precision = of_dtype(ours.dtype).join(of_dtype(theirs.dtype))
+            bound = _storage_error(ours, precision.join(self._declared_at(ours.op)))
+            self._parameters.setdefault(key, (state, bound))
+        else:
+            bound = first[1]
         if not pair.error:
             return "same"
-        precision = of_dtype(ours.dtype).join(of_dtype(theirs.dtype))
-        pair.bound = _storage_error(ours, precision.join(self._declared_at(ours.op)))
-        if pair.error <= pair.bound:
+        pair.bound = bound
+        if pair.error <= bound:
             return "rounding"
         if pair.is_trained and self.carried and math.isfinite(pair.error):
             pair.inherited = self.carried

@@ -1,7 +1,10 @@
 """Each pair's total error, from the best that the runs hold: values, sketches or statistics."""
 
 import math
+import struct
+from typing import Any
 
+from opscope.kernels.summary import SKETCH_SIZE
 from opscope.values.diff.metrics import Metrics, is_mask_value, measure, relative
 from opscope.values.diff.pairs import Pair
 from opscope.values.diff.precision import of_dtype
@@ -9,6 +12,7 @@ from opscope.values.diff.rows import StoredTensor
 from opscope.values.diff.side import Side
 
 _EQUAL = Metrics(1.0, 0.0, 0.0, 0.0, 1.0, 1.0)
+_unpack = struct.Struct(f"{SKETCH_SIZE}d").unpack
 _MAX_REMEMBERED = 1 << 14
 # ATB's statistics have six decimals.
 _ATB_RESOLUTION = 1e-6
@@ -23,17 +27,20 @@ class Measurer:
         self._is_summed_coarsely = "msprobe" in formats and formats[0] != formats[1]
         # One op's output is the next one's input, and a parameter is the same in every round.
         self._known: dict[object, tuple[float, Metrics]] = {}
+        self._estimates: dict[object, float | None] = {}
 
     def measure(self, pair: Pair) -> None:
         ours, theirs, placement = pair.reference, pair.candidate, pair.placement
         has_values = ours.payload is not None and theirs.payload is not None
         is_whole = placement is None or placement.same_layout
-        if is_whole and self._same_checksums and ours.checksum == theirs.checksum is not None:
+        if is_whole and ours.checksum == theirs.checksum is not None and self._same_checksums:
             pair.error, pair.metrics = 0.0, _EQUAL if has_values else None
-        elif has_values and self._from_values(pair):
-            return
-        elif is_whole:
-            self._estimate(pair)
+        elif (not has_values or not self._from_values(pair)) and is_whole:
+            key = ours.sketch_bytes and theirs.sketch_bytes and (ours.checksum, theirs.checksum)
+            pair.error = self._estimates.get(key)
+            if pair.error is None:
+                self._estimate(pair)
+                _remember(self._estimates, key, pair.error)
 
     def _from_values(self, pair: Pair) -> bool:
         rows = pair.reference, pair.candidate
@@ -46,10 +53,7 @@ class Measurer:
                 return False
             distance, metrics = measure(pair.cut(expected), found)
             known = distance.error, metrics
-            if len(self._known) > _MAX_REMEMBERED:
-                self._known.clear()
-            if pair.placement is None:
-                self._known[key] = known
+            _remember(self._known, key if pair.placement is None else None, known)
         pair.error, pair.metrics = known
         return True
 
@@ -65,10 +69,10 @@ class Measurer:
             pair.error = _between_masks(ours, theirs)
         elif bool(ours.neg_inf_count) != bool(theirs.neg_inf_count):
             pair.error = math.inf
-        elif ours.sketch is not None and theirs.sketch is not None:
-            difference = ours.sketch - theirs.sketch
+        elif ours.sketch_bytes and theirs.sketch_bytes:
+            sketched = math.dist(_unpack(ours.sketch_bytes), _unpack(theirs.sketch_bytes))
             # The sketch is an estimate, and the norms' difference is a sure minimum.
-            apart = max(math.sqrt(difference.dot(difference)), abs(ours.l2_norm - theirs.l2_norm))
+            apart = max(sketched, abs(ours.l2_norm - theirs.l2_norm))
             # The checksums differ, so something does, if only the sign of a zero.
             pair.error = max(relative(apart, ours.l2_norm), 1e-300) if ours.is_float else 1.0
         else:
@@ -91,6 +95,13 @@ class Measurer:
             roundoff = max(of_dtype(row.dtype).roundoff for row in (ours, theirs))
             return 0.0 if error <= roundoff + math.sqrt(count) * 2.0**-22 else error
         return error
+
+
+def _remember(known: dict[object, Any], key: object, value: object) -> None:
+    if len(known) > _MAX_REMEMBERED:
+        known.clear()
+    if key is not None:
+        known[key] = value
 
 
 def measure_shards(pairs: list[Pair]) -> None:

@@ -1,5 +1,6 @@
 """What a diff found, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -77,7 +78,7 @@ class Outcome:
     differing: int
     # The largest error in what the model returned.
     output_error: float | None
-    rows: list[Row]
+    rows: Sequence[Row]
     # What has no counterpart, by the side that has it.
     unmatched: dict[str, list[str]]
     notices: list[str]

@@ -101,6 +101,8 @@ class Match:
     # Rows of matched ops that only one side has.
     reference_only: list[StoredTensor] = field(default_factory=list)
     candidate_only: list[StoredTensor] = field(default_factory=list)
+    # Both rounds have just the ops and rows of the ones before them.
+    is_repeat: bool = False
     aligns_tokens: bool = False
     # Padded positions count in some errors, since only statistics were there.
     has_hidden_padding: bool = False

@@ -1,7 +1,9 @@
 """A run's rows as objects, one round at a time, so that a run need not fit in memory."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -77,10 +79,14 @@ class StoredTensor:
     inf_count: int | None
     neg_inf_count: int | None
     checksum: int | None
-    sketch: NDArray[np.float64] | None
+    sketch_bytes: bytes | None
     payload: int | None
     view: Shape | None
     position: int = 0  # in the order of its round's events
+
+    @property
+    def sketch(self) -> NDArray[np.float64] | None:
+        return None if self.sketch_bytes is None else np.frombuffer(self.sketch_bytes)
 
     @property
     def is_float(self) -> bool:
@@ -108,6 +114,11 @@ class StoredRound:
     ops: list[StoredOp]
     tensors: list[StoredTensor]
 
+    def release(self) -> None:
+        """Cut the cycles between ops and rows, so that both are freed at once."""
+        for op in self.ops:
+            op.tensors = []
+
     def outermost(self) -> list[StoredOp]:
         """List the forward ops that no recorded op is around: usually just the root."""
         return [o for o in self.ops if not o.parent and o.phase == "forward" and not o.is_inner]
@@ -129,9 +140,6 @@ class RoundReader:
                 if stage == "decode":
                     self.decoding.add(number)
 
-    def skip(self, numbers: Collection[int]) -> None:
-        self._ops.skipped = self._tensors.skipped = set(numbers)
-
     def take(self, number: int) -> StoredRound:
         ops = self._ops.take(number)
         tensors = _link(ops, self._tensors.take(number))
@@ -149,25 +157,39 @@ class _Table(Generic[_Row]):
         make: Callable[..., _Row],
     ) -> None:
         self.counts: Counter[int] = Counter()
-        self.skipped: set[int] = set()
         for batch in store.batches(name, rank, ("round",)):
             self.counts.update(_to_list(batch["round"]))
-        self._batches: Iterator[pa.RecordBatch] = store.batches(
-            name, rank, tuple(dict.fromkeys(("round", *columns)))
-        )
-        self._columns, self._make = columns, make
+        batches = store.batches(name, rank, tuple(dict.fromkeys(("round", *columns))))
+        if "source_format" not in store.manifest:  # Other readers hold the GIL.
+            batches = _read_ahead(batches)
+        self._rows = _by_round(batches, columns, make)
         self._waiting: defaultdict[int, list[_Row]] = defaultdict(list)
 
     def take(self, number: int) -> list[_Row]:
         while len(self._waiting[number]) < self.counts[number]:
-            batch = next(self._batches, None)
-            if batch is None:
+            rows = next(self._rows, None)
+            if rows is None:
                 break
-            rows = map(self._make, *(_to_list(batch[name]) for name in self._columns))
-            for round, row in zip(_to_list(batch["round"]), rows, strict=True):
-                if round not in self.skipped:
-                    self._waiting[round].append(row)
+            self._waiting[rows[0]] += rows[1]
         return self._waiting.pop(number)
+
+
+def _read_ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, batches, None)
+            yield batch
+
+
+def _by_round(
+    batches: Iterator[pa.RecordBatch], columns: Sequence[str], make: Callable[..., _Row]
+) -> Iterator[tuple[int, Iterator[_Row]]]:
+    """Yield each stretch of one round's rows. They are made only as they are taken."""
+    for batch in batches:
+        rows = map(make, *(_to_list(batch[name]) for name in columns))
+        for round, same in itertools.groupby(_to_list(batch["round"])):
+            yield round, itertools.islice(rows, len(list(same)))
 
 
 def _link(ops: list[StoredOp], tensors: list[StoredTensor]) -> list[StoredTensor]:
@@ -190,7 +212,7 @@ def _link(ops: list[StoredOp], tensors: list[StoredTensor]) -> list[StoredTensor
 
 
 def _to_list(column: pa.Array) -> list[Any]:
-    """Like `to_pylist`, but several times faster, with lists as tuples and sketches as arrays."""
+    """Like `to_pylist`, but several times faster, with lists as tuples and sketches as bytes."""
     if column.null_count == len(column):
         return [None] * len(column)
     if pa.types.is_string(column.type):
@@ -201,7 +223,8 @@ def _to_list(column: pa.Array) -> list[Any]:
             return values.tolist()  # type: ignore[no-any-return]
         return _spread(values[_valid(column)].tolist(), column)
     if pa.types.is_floating(column.type.value_type):
-        return _spread(list(column.flatten().to_numpy().reshape(-1, SKETCH_SIZE)), column)
+        sketches = column.flatten().to_numpy().view(f"V{8 * SKETCH_SIZE}")
+        return _spread(sketches.tolist(), column)
     texts = pc.binary_join(column.cast(pa.list_(pa.string())), " ")
     return _decoded(texts, lambda text: tuple(map(int, text.split())))
 

@@ -69,6 +69,7 @@ class _Search:
         paths = Paths(request.names, reference.units, candidate.units)
         self._matcher = Matcher(reference, candidate, paths)
         self._scope = Scope(request.only, request.ignore, reference.units)
+        self._schedule = Schedule(reference, candidate, self._notice)
         self._tally = Tally()
         self._notices: dict[str, None] = {}
         self._done = 0.0
@@ -91,7 +92,7 @@ class _Search:
         total = sum(reader.row_counts.total() for reader in readers.values())
         judges = {rank: Judge(self._request.declared, self._reference.units) for rank in readers}
         has_parted = False
-        for round, steps in Schedule(self._reference, self._candidate, self._notice):
+        for round, steps in self._schedule:
             has_parted &= round.is_decode
             share = readers[round.rank].row_counts[round.number] / total
             start = self._done
@@ -116,6 +117,9 @@ class _Search:
                 yield episode
                 episode = []
             episode.append(match)
+            if replay is None:
+                yield episode
+                episode = []
         if episode:
             yield episode
 
@@ -143,7 +147,7 @@ class _Search:
         pairs = [pair for match in episode for pair in match.pairs if not pair.is_inner]
         if not any(pair.error for pair in pairs):
             return
-        if self._blame.fault_at and self._blame.fault_at.round < episode[0].candidates[0].number:
+        if self._schedule.last_round < episode[0].candidates[0].number:
             return
         replay, kind = self._request.replay, "model"
         if not any(pair.candidate.payload is not None for pair in pairs):
@@ -183,6 +187,11 @@ class _Search:
         self._has_own_result |= any(pair.reference.role == "output" for pair in judged)
         self._blame.weigh(match, judged)
         self._tally.add(match, pairs)
+        if self._blame.fault_at is not None:
+            self._schedule.last_round = self._blame.fault_at.round
+        if not match.aligns_tokens:  # Otherwise, a round may be met again.
+            for round in (match.reference, *match.candidates):
+                round.release()
 
     def _outcome(self) -> Outcome:
         tally, verdict, finding = self._tally, self._blame.verdict, self._blame.finding

@@ -1,6 +1,7 @@
 """Keeps what is worth keeping of each round, in memory that does not grow with the runs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -37,27 +38,30 @@ class Tally:
         self.candidate_paths: set[str] = set()
         self.harmless_changes: dict[str, str] = {}
         self._unmatched: dict[str, dict[str, None]] = {"reference": {}, "candidate": {}}
-        self._rows: list[tuple[Score, tuple[Any, ...]]] = []
+        self._rows: list[tuple[Score, Pair]] = []
         self._lowest_kept: Score = (-1, 0.0)
         self._extremes: set[OpId] = set()
 
     def add(self, match: Match, pairs: list[Pair]) -> None:
         """`pairs` are those of the match that were asked for, and could be measured."""
         self.compared += len(pairs)
+        lowest_tier = self._lowest_kept[0]
         for pair in pairs:
-            row = pair.reference
             if pair.error:
                 self.differing += 1
             elif pair.is_inner:
                 pair.status = "same"
-            if pair.is_result and row.index == 0:
+            if pair.around is None and pair.is_result and pair.reference.index == 0:
                 self.output_error = max(self.output_error or 0.0, pair.error or 0.0)
-            self.has_lower_bounds |= pair.is_lower_bound
-            if (rank := score(pair)) > self._lowest_kept:
-                self._rows.append((rank, _cells(pair)))
+            if pair.is_lower_bound:
+                self.has_lower_bounds = True
+            if _TIERS[pair.status] >= lowest_tier and (rank := score(pair)) > self._lowest_kept:
+                self._rows.append((rank, pair))
         if len(self._rows) > 2 * MAX_ROWS:
             self._prune()
             self._lowest_kept = self._rows[-1][0]
+        if match.is_repeat:
+            return
         self._note_unmatched(match)
         for round in match.candidates:
             self._extremes.add(OpId("", None, "forward", min(round.number, 1), 0, round.rank))
@@ -101,15 +105,30 @@ class Tally:
             for side, names in self._unmatched.items()
         }
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> Sequence[Row]:
         self._prune()
-        namer = Namer(self._extremes)
-        return [Row(namer.name(OpId(*cells[:6])), *cells) for _, cells in self._rows]
+        return _Rows([pair for _, pair in self._rows], Namer(self._extremes))
 
     def named(self, finding: Finding) -> Finding:
         moment = finding.round, finding.call, finding.rank
         op = OpId(finding.path, finding.name or None, finding.phase, *moment)  # type: ignore[arg-type]
         return replace(finding, name=Namer(self._extremes).name(op))
+
+
+class _Rows(Sequence[Row]):
+    """Makes a row when it is asked for, since most callers want only the first few."""
+
+    def __init__(self, pairs: list[Pair], namer: Namer) -> None:
+        self._pairs, self._namer = pairs, namer
+
+    def __len__(self) -> int:
+        return len(self._pairs)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[position] for position in range(len(self))[index]]
+        cells = _cells(self._pairs[index])
+        return Row(self._namer.name(OpId(*cells[:6])), *cells)
 
 
 def _tensor_label(pair: Pair) -> str:

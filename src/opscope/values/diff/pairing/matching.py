@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
 
 from opscope.values.diff.measuring import Measurer, measure_shards
-from opscope.values.diff.pairing.align import align
 from opscope.values.diff.pairing.paths import Paths
+from opscope.values.diff.pairing.repeats import Aligner
 from opscope.values.diff.pairing.schedule import Step
 from opscope.values.diff.pairing.shards import place_shards
 from opscope.values.diff.pairs import Match, Pair
@@ -25,7 +26,8 @@ def is_cached(row: StoredTensor) -> bool:
 
 class Matcher:
     def __init__(self, reference: Side, candidate: Side, paths: Paths) -> None:
-        self._reference, self._candidate, self._paths = reference, candidate, paths
+        self._reference, self._candidate = reference, candidate
+        self._aligner = Aligner(paths)
         self._measurer = Measurer(reference, candidate)
 
     def match(
@@ -37,7 +39,7 @@ class Matcher:
             match.aligns_tokens |= step.overlap is not None
             match.has_hidden_padding |= step.has_hidden_padding
             pairs = self._pairs_of(match, step)
-            pairs.sort(key=lambda pair: pair.reference.position)
+            pairs.sort(key=attrgetter("reference.position"))
             for pair in pairs:
                 if pair.error is None:
                     self._measurer.measure(pair)
@@ -66,7 +68,7 @@ class Matcher:
             pair.is_inner = match.has_shifted_positions = True
 
     def _pairs_of(self, match: Match, step: Step) -> list[Pair]:
-        pairs = [pair for rank in step.ranks for pair in align(match, rank, self._paths)]
+        pairs = [pair for rank in step.ranks for pair in self._aligner.align(match, rank)]
         placed: list[Pair] = []
         if len(step.ranks) > 1:
             by_row: defaultdict[StoredTensor, list[Pair]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """Decides which of the candidate's rounds and ranks go against each round of the reference."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,8 @@ class _Generation:
 class Schedule:
     def __init__(self, reference: Side, candidate: Side, notice: Callable[[str], None]) -> None:
         self._reference, self._candidate, self._notice = reference, candidate, notice
+        # The candidate's last round that can still change the answer.
+        self.last_round = math.inf
 
     def __iter__(self) -> Iterator[tuple[StoredRound, list[Step]]]:
         ours, theirs = list(self._reference.readers), list(self._candidate.readers)
@@ -93,6 +96,9 @@ class Schedule:
                 self._notice(f"only the {side.role} has round {_listed(alone)}")
         wanted = [[number in common for number in present] for present in (numbers, others)]
         for (round,), rounds in zip(*map(itertools.compress, (ours, theirs), wanted), strict=False):
+            if rounds[0].number > self.last_round:
+                self._notice(f"the rounds after round {self.last_round} were not compared")
+                return
             yield round, [self._step(round, rounds)]
 
     def _step(self, round: StoredRound, ranks: list[StoredRound]) -> Step:
