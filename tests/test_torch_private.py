@@ -156,3 +156,38 @@ def test_a_mode_can_be_taken_from_under_another():
 def test_out_arguments_are_told_from_other_written_ones():
     assert private.out_arguments(torch.ops.aten.add.out) == ["out"]
     assert private.out_arguments(torch.ops.aten.add_.Tensor) == []
+
+
+def test_views_share_a_storage_id():
+    tensor = torch.ones(4)
+    assert private.storage_id(tensor) == private.storage_id(tensor[2:]) != 0
+    assert private.storage_id(tensor) != private.storage_id(tensor.clone())
+    assert private.storage_id(tensor.to_sparse()) == 0
+
+
+def test_operators_are_found_by_name():
+    assert private.operator_named("aten.add.Tensor") is aten.add.Tensor
+    for name in ("aten.add", "aten.nothing.default", "load_library", "__class__.__init__", ""):
+        assert private.operator_named(name) is None
+
+
+def test_one_modules_compiler_compiles_another_for_its_own_constants():
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph.code)
+        return graph.forward
+
+    torch.compiler.reset()
+    in_place = nn.ReLU()
+    in_place.compile(backend=backend)
+    assert private.compiler_of(nn.ReLU()) is None
+    assert private.compiler_of(torch.compile(nn.ReLU(), backend=backend)) is not None
+    with private.compiling_each_afresh():
+        for step in range(1, 11):
+            norm = nn.LayerNorm(2, eps=step / 16)
+            private.set_compiler(norm, private.compiler_of(in_place))
+            norm(torch.ones(2))
+            assert str(step / 16) in graphs[-1]
+    private.set_compiler(norm, None)
+    assert not private.is_compiled(norm)
