@@ -29,7 +29,7 @@ def parse_options() -> argparse.Namespace:
         "--arms",
         nargs="+",
         choices=[*OURS, *PEERS],
-        help="by default opscope's, and with --peers msprobe-statistics",
+        help="by default compare and statistics, and with --peers msprobe-statistics",
     )
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     kinds = [*KINDS, "clean"]
@@ -41,7 +41,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--list", action="store_true", help="print the cases, and run no arm")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every answer here")
     options = parser.parse_args()
-    options.arms = options.arms or [*OURS, *(["msprobe-statistics"] if options.peers else [])]
+    usual = ["compare", "statistics", *(["msprobe-statistics"] if options.peers else [])]
+    options.arms = options.arms or usual
     if not options.peers and set(options.arms) & set(PEERS):
         parser.error("msprobe's arms need --peers")
     return options

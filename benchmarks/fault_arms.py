@@ -1,4 +1,4 @@
-"""What an arm is, and opscope's two. opscope is imported late: msprobe's Python has none."""
+"""What an arm is, and opscope's. opscope is imported late: msprobe's Python has none."""
 
 import dataclasses
 import itertools
@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from fault_corpus import Bench, Case
@@ -61,15 +62,15 @@ def opscope_live(bench: Bench, scratch: Path) -> Judge:
     return judge
 
 
-def opscope_statistics(bench: Bench, scratch: Path) -> Judge:
+def opscope_stored(bench: Bench, scratch: Path, **settings: str) -> Judge:
     import opscope
 
-    with opscope.dump(bench.reference, scratch / "reference") as reference:
+    with opscope.dump(bench.reference, scratch / "reference", **settings) as reference:
         bench.run(bench.reference)
     folders = (scratch / str(number) for number in itertools.count())
 
     def judge(candidate: nn.Module, case: Case) -> Answer:
-        with opscope.dump(candidate, next(folders)) as run:
+        with opscope.dump(candidate, next(folders), **settings) as run:
             bench.run(candidate, case.threads)
         found = opscope.diff(reference, run)
         answer = answer_of(found.verdict, found.culprit)
@@ -79,4 +80,8 @@ def opscope_statistics(bench: Bench, scratch: Path) -> Judge:
     return judge
 
 
-OURS: dict[str, Arm] = {"compare": opscope_live, "statistics": opscope_statistics}
+OURS: dict[str, Arm] = {
+    "compare": opscope_live,
+    "statistics": opscope_stored,
+    "kernels": partial(opscope_stored, task="tensor", depth="kernel"),
+}
