@@ -13,3 +13,4 @@ function(add_preload_library name)
 endfunction()
 
 add_preload_library(opscope_ggml)
+add_preload_library(opscope_ggml_dump dump.c dump_graph.c dump_values.c dump_weights.c)
