@@ -12,5 +12,6 @@ function(add_preload_library name)
   install(TARGETS ${name} DESTINATION opscope/kernels)
 endfunction()
 
-add_preload_library(opscope_ggml)
+add_preload_library(opscope_ggml
+  backends.c booking.c callback.c graphs.c lanes.c llama.c plan.c round.c spool.c table.c)
 add_preload_library(opscope_ggml_dump dump.c dump_graph.c dump_values.c dump_weights.c)

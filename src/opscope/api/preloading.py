@@ -14,6 +14,7 @@ from opscope.api.programs import supervise
 from opscope.errors import InputError
 
 _PT_INTERP = 3
+_CPU_BACKEND_TEXT = b"cplan->n_threads > 0"  # An assertion, so stripping leaves it in.
 _SHARED_BUILD = (
     "use a build with shared libraries, as conda-forge's, or build with -DBUILD_SHARED_LIBS=ON"
 )
@@ -47,7 +48,7 @@ def check_executable(target: Executable) -> Path:
         raise InputError(
             f"{name}: is a static binary, into which no library can be preloaded; {_SHARED_BUILD}"
         )
-    if mentions(file, b"ggml_graph_compute") and mentions(file, b"GGML_ASSERT(cplan"):
+    if mentions(file, _CPU_BACKEND_TEXT):
         raise InputError(
             f"{name}: has ggml linked in statically, where its calls cannot be seen; "
             f"{_SHARED_BUILD}"

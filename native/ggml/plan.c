@@ -1,0 +1,63 @@
+#include "plan.h"
+
+#include <string.h>
+
+/* formats/ggml/spool.py reads these. Each node is followed by its result and then its sources. */
+struct node_note {
+    char op[28];
+    int32_t source_count;
+};
+
+struct tensor_note {
+    char name[128], dtype[16];
+    int64_t shape[HOST_DIMS], bytes;
+    uint64_t address;
+};
+
+static uint64_t mix(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * UINT64_C(0x9e3779b97f4a7c15);
+    return hash ^ hash >> 32;
+}
+
+static uint64_t outline(const ggml_tensor *tensor) {
+    const int64_t *shape = tensor_shape(tensor);
+    uint64_t first = mix(mix((uintptr_t)tensor, shape[0]), shape[1]);
+    return first + mix(mix(tensor_type(tensor), shape[2]), shape[3]);
+}
+
+uint64_t plan_fingerprint(const struct round *round) {
+    uint64_t hash = round->node_count;
+    for (int index = 0; index < round->node_count; index++) {
+        const ggml_tensor *node = round->nodes[index];
+        /* ggml keeps a name in an array of at least 64 bytes, which starts out zeroed. */
+        uint64_t name[3];
+        memcpy(name, host.get_name(node), sizeof name);
+        uint64_t own = mix(mix(mix(name[0], name[1]), name[2]), (uintptr_t)host.op_desc(node));
+        for (int source = 0; source < HOST_MAX_SOURCES; source++)
+            if (tensor_source(node, source)) own = mix(own, outline(tensor_source(node, source)));
+        hash = mix(hash, own + outline(node));
+    }
+    return hash;
+}
+
+static void write_tensor(const ggml_tensor *tensor, FILE *out) {
+    struct tensor_note note = {.bytes = host.nbytes(tensor), .address = (uintptr_t)tensor};
+    snprintf(note.name, sizeof note.name, "%s", host.get_name(tensor));
+    snprintf(note.dtype, sizeof note.dtype, "%s", host.type_name(tensor_type(tensor)));
+    memcpy(note.shape, tensor_shape(tensor), sizeof note.shape);
+    fwrite(&note, sizeof note, 1, out);
+}
+
+void plan_write(const struct round *round, FILE *out) {
+    for (int index = 0; index < round->node_count; index++) {
+        const ggml_tensor *node = round->nodes[index];
+        struct node_note note = {0};
+        snprintf(note.op, sizeof note.op, "%s", host.op_desc(node));
+        for (int source = 0; source < HOST_MAX_SOURCES; source++)
+            note.source_count += tensor_source(node, source) != NULL;
+        fwrite(&note, sizeof note, 1, out);
+        write_tensor(node, out);
+        for (int source = 0; source < HOST_MAX_SOURCES; source++)
+            if (tensor_source(node, source)) write_tensor(tensor_source(node, source), out);
+    }
+}
