@@ -47,8 +47,9 @@ def dump(
 ) -> None:
     """Record the statistics or the values of every op.
 
-    TARGET is script.py ARGS, -m MODULE ARGS, or --model ID.
+    TARGET is script.py ARGS, -m MODULE ARGS, --model ID, or -- llama-cli ARGS.
     """
+    from opscope.api.executables import Executable
     from opscope.api.options import Options, parse_size
     from opscope.api.targets import record
     from opscope.messages import printable
@@ -61,6 +62,7 @@ def dump(
         chosen = target.parse_target(
             words,
             model,
+            allow_executable=True,
             data=data,
             max_rows=max_rows,
             dtype=dtype,
@@ -81,7 +83,12 @@ def dump(
             root=root,
             **choices,
         )
-        recorded = record(chosen, out, options, force)
+        if isinstance(chosen, Executable):
+            from opscope.api.llama_dump import record_dump
+
+            recorded = record_dump(chosen, out, options, force)
+        else:
+            recorded = record(chosen, out, options, force)
         if until_nan:
             _answer_until_nan(answer, recorded.folder, recorded.exit_code)
         answer.leave_to_rank_0(recorded.exit_code)
