@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from opscope.api.diff_options import Names, Precisions, Selectors, request_of
 from opscope.api.runs import open_store
 from opscope.api.settling import how_to_settle
 from opscope.errors import InputError
+from opscope.inputs.model_request import ModelRequest
 from opscope.report.diff_files import check_output, write_diff
 from opscope.report.diffs import Diff
 from opscope.report.progress import progress_bar
@@ -26,7 +27,7 @@ Source = str | os.PathLike[str] | Run
 
 
 def diff(
-    reference: Source,
+    reference: "Source | nn.Module",
     candidate: Source,
     *,
     replay: "nn.Module | None" = None,
@@ -41,7 +42,8 @@ def diff(
 
     Args:
         reference: The run that is taken to be right: ours, an ATB tree, msProbe's dump, or a
-            .npz or .safetensors file of named tensors.
+            .npz or .safetensors file of named tensors. Against a run of llama.cpp, it may be the
+            Hugging Face model itself, or its name or folder.
         candidate: The run in doubt.
         replay: The reference's model. It is rerun on the candidate's stored values, which tells
             the error that each op made from the error that it inherited.
@@ -57,6 +59,13 @@ def diff(
     """
     request = request_of(names, precision, only, ignore)
     check_output(out, force)
+    if (model := _model_for(reference, candidate, replay)) is not None:
+        from opscope.api.llama_diff import compare_with_model
+
+        store = open_store(_path_of(candidate, "candidate"), salvage=True)
+        found = Diff(compare_with_model(model, store, request))
+        write_diff(found, out)
+        return found
     if replay is not None:
         from opscope.api.dumping import require_module
         from opscope.values.diff.rerun.model_replay import ModelReplay
@@ -71,8 +80,23 @@ def diff(
     return found
 
 
+def _model_for(reference: object, candidate: object, replay: object) -> "nn.Module | None":
+    """Return the model that stands in for a reference run, if one does."""
+    from opscope.api.llama_diff import is_model_for
+
+    if not is_model_for(reference, candidate.folder if isinstance(candidate, Run) else candidate):
+        return None
+    if replay is not None:
+        raise InputError("replay: the reference is a model already, and is rerun; leave this out")
+    if not isinstance(reference, str | os.PathLike):
+        return cast("nn.Module", reference)
+    from opscope.inputs.hub import load_alone
+
+    return load_alone(ModelRequest(str(reference)))
+
+
 def open_both(
-    reference: Source, candidate: Source, request: Request
+    reference: object, candidate: Source, request: Request
 ) -> tuple[RunFolder, RunFolder]:
     ours = open_store(_path_of(reference, "reference"), salvage=True)
     known = {entry["path"] for entry in ours.manifest["model"]} | {*request.names.values()}
@@ -84,7 +108,7 @@ def searched(reference: RunFolder, candidate: RunFolder, request: Request) -> Ou
         return find_fault(reference, candidate, request, progress)
 
 
-def _path_of(source: Source, role: str) -> Path:
+def _path_of(source: object, role: str) -> Path:
     if isinstance(source, Run):
         return source.folder
     if isinstance(source, str | os.PathLike):

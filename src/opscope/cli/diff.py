@@ -61,9 +61,10 @@ def diff(
     """Name the op at fault, and tell a bug from rounding.
 
     Give two runs (ours, ATB trees, msProbe's dump.json, .npz or .safetensors), or --model ID and
-    how the candidate differs from it.
+    how the candidate differs from it, or a model and a run of llama.cpp.
     """
     from opscope.api.diff_options import request_of
+    from opscope.api.llama_diff import is_llama_folder, is_model_for
     from opscope.report.diff_files import check_output, write_diff
     from opscope.report.diffs import Diff, describe_diff, render_diff
     from opscope.report.text import next_command
@@ -92,6 +93,12 @@ def diff(
         }
         changes = {name: value for name, value in changes.items() if value is not None}
 
+        against = None  # a model, to be run on the tokens of a run of llama.cpp
+        if model is not None and candidate is None and is_llama_folder(reference):
+            against, candidate, model = model, reference, None
+        elif model is None and is_model_for(reference, candidate):
+            against = str(reference)
+
         if model is None:
             if reference is None or candidate is None:
                 raise InputError(
@@ -100,12 +107,18 @@ def diff(
             live = {f"candidate_{name.replace('name', 'model')}": True for name in changes}
             live |= running | {"candidate_compile": candidate_compile, "backward": backward}
             _refuse(live, "is for --model; stored runs are compared as they are")
-            _refuse({} if replay else loading, "is for --model or --replay")
+            _refuse({} if replay or against else loading, "is for --model or --replay")
+            _refuse({"replay": against and replay}, "is for a stored reference; a model is rerun")
             from opscope.api.diffing import diff as diff_runs
 
-            found = diff_runs(
-                reference, candidate, replay=_load(replay, loading, reference, candidate), **options
-            )
+            if against is not None:
+                from opscope.inputs.hub import load_alone
+
+                alone = load_alone(ModelRequest(against, **loading))
+                found = diff_runs(alone, candidate, **options)
+            else:
+                replayed = _load(replay, loading, reference, candidate)
+                found = diff_runs(reference, candidate, replay=replayed, **options)
             follow_up = ["show", str(candidate)]
         else:
             if reference is not None or replay is not None:

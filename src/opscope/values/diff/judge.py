@@ -4,11 +4,13 @@ Without a rerun, an op's own error is unknown. It is only known to be small wher
 is, and large where the total has grown more than any usable op could have made it grow.
 """
 
+import functools
 import math
 from collections import defaultdict
 
 from opscope.ops.unit import Unit
 from opscope.values.diff.explaining.evidence import has_direct_evidence
+from opscope.values.diff.llama_cpp import QuantisedWeights, is_llama_cpp
 from opscope.values.diff.pairs import Match, Pair, Status
 from opscope.values.diff.precision import FLOAT32, Declared, Precision, coarsest, of_dtype
 from opscope.values.diff.rows import Shape, StoredOp, StoredTensor
@@ -30,14 +32,19 @@ def growth(pair: Pair) -> float:
 def working_precision(match: Match) -> Precision:
     """Return the coarsest floats that the rounds compute in. Eight bits only ever store."""
     rounds = (match.reference, *match.candidates)
-    return coarsest(row for round in rounds for row in round.tensors if "8_" not in row.dtype)
+    # llama.cpp computes in float32, but for the modules that its run names.
+    rows = (row for round in rounds if not is_llama_cpp(round) for row in round.tensors)
+    found = coarsest(row for row in rows if "8_" not in row.dtype)
+    return found.join(FLOAT32) if any(map(is_llama_cpp, rounds)) else found
 
 
 class Judge:
     """Serves one rank of the reference, whose rounds it is shown in order."""
 
-    def __init__(self, declared: Declared, units: dict[str, Unit]) -> None:
-        self._declared, self._units = declared, units
+    def __init__(
+        self, declared: Declared, units: dict[str, Unit], quantised: QuantisedWeights
+    ) -> None:
+        self._declared, self._units, self._quantised = declared, units, quantised
         # Each parameter's state when it was first seen, and how far storing it can move it.
         self._parameters: dict[object, tuple[object, float]] = {}
         self._working = FLOAT32
@@ -47,7 +54,8 @@ class Judge:
 
     def judge(self, match: Match) -> None:
         if not match.is_repeat:
-            self._working = working_precision(match)
+            recorded = self._declared.recorded.values()
+            self._working = functools.reduce(Precision.join, recorded, working_precision(match))
         precision = self._working
         # By op: the largest error in anything that its own code has been given so far.
         given: defaultdict[StoredOp | None, float] = defaultdict(float, {None: self.carried})
@@ -118,12 +126,16 @@ class Judge:
 
     def _judge_parameter(self, pair: Pair) -> Status:
         ours, theirs = pair.reference, pair.candidate
+        if self._quantised.judge(pair):
+            return "fault" if pair.flaw else "rounding"
         key, state = (ours.op.path, ours.name), (ours.checksum, ours.l2_norm)
         first = self._parameters.get(key)
         pair.is_trained = first is not None and first[0] != state
         if first is None or pair.is_trained:
             precision = of_dtype(ours.dtype).join(of_dtype(theirs.dtype))
-            bound = _storage_error(ours, precision.join(self._declared_at(ours.op)))
+            if ours.op.path not in self._declared.recorded:  # There, the dtype is the whole truth.
+                precision = precision.join(self._declared_at(ours.op))
+            bound = _storage_error(ours, precision)
             self._parameters.setdefault(key, (state, bound))
         else:
             bound = first[1]

@@ -52,6 +52,8 @@ class Pair:
     # The factor that turns the rerun's result into the candidate's, if one does.
     own_scale: float | None = None
     bound: float | None = None
+    # What is wrong with a quantised weight, which its total error need not show.
+    flaw: str | None = None
     status: Status = "unjudged"
 
     @property

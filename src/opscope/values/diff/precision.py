@@ -21,6 +21,8 @@ class Precision:
     # Where products are of integers.
     weight_bits: int | None = None
     activation_bits: int | None = None
+    # In ggml, this many neighbours share a scale, and products are not quantised again.
+    block: int | None = None
 
     @functools.cached_property
     def roundoff(self) -> float:
@@ -107,12 +109,19 @@ class Declared:
         ]
         self.selectors = [selector for selector, _ in self._rules]
         self._known: dict[str, Precision] = {}
+        self.recorded: Mapping[str, Precision] = {}
 
     def with_paths(self, formats: Mapping[str, str]) -> "Declared":
         """Add formats that were found, rather than typed, and so need not match anything."""
         both = Declared(None)
         both._rules = self._rules + [(Selector(p, path=p), _parse(f)) for p, f in formats.items()]
         both.selectors = self.selectors
+        return both
+
+    def with_recorded(self, recorded: Mapping[str, Precision]) -> "Declared":
+        """Add what a run says of modules' own code, which does not hold for those inside them."""
+        both = self.with_paths({})
+        both.recorded = recorded
         return both
 
     def __bool__(self) -> bool:
@@ -126,7 +135,8 @@ class Declared:
                 for selector, precision in self._rules
                 if any(selector.matches_place(holder, None) for holder in unit.lineage())
             )
-            self._known[unit.path] = functools.reduce(Precision.join, found, FLOAT64)
+            own = self.recorded.get(unit.path, FLOAT64)
+            self._known[unit.path] = functools.reduce(Precision.join, found, own)
         return self._known[unit.path]
 
 

@@ -1,7 +1,7 @@
 """Goes through the runs round by round, and keeps the first fault."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,6 +13,7 @@ from opscope.store.run import RunFolder
 from opscope.values.diff.blame import Blame
 from opscope.values.diff.explaining.causes import Cause, Explanation
 from opscope.values.diff.judge import Judge
+from opscope.values.diff.llama_cpp import QuantisedWeights, recorded_precisions
 from opscope.values.diff.outcome import Outcome
 from opscope.values.diff.pairing.matching import Matcher
 from opscope.values.diff.pairing.paths import Paths
@@ -58,7 +59,8 @@ class _Search:
         self, reference: Side, candidate: Side, request: Request, progress: Progress
     ) -> None:
         self._reference, self._candidate = reference, candidate
-        self._request, self._progress = request, progress
+        declared = request.declared.with_recorded(recorded_precisions(reference, candidate))
+        self._request, self._progress = replace(request, declared=declared), progress
         for side in (reference, candidate):
             if not side.readers:
                 reasons = "".join(f" ({text})" for text in side.store.notices()[:1])
@@ -90,7 +92,9 @@ class _Search:
     def _matches(self) -> Iterator[Match]:
         readers = self._reference.readers
         total = sum(reader.row_counts.total() for reader in readers.values())
-        judges = {rank: Judge(self._request.declared, self._reference.units) for rank in readers}
+        declared, units = self._request.declared, self._reference.units
+        quantised = QuantisedWeights(self._reference, self._candidate)
+        judges = {rank: Judge(declared, units, quantised) for rank in readers}
         has_parted = False
         for round, steps in self._schedule:
             has_parted &= round.is_decode

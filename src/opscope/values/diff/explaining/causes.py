@@ -130,7 +130,9 @@ def _parameter(pair: Pair) -> Cause:
         return Cause("shape", _shapes(pair))
     text = f"the parameter {ours.name} differs"
     tolerance = 2 * max(of_dtype(row.dtype).roundoff for row in (ours, theirs)) + 1e-6
-    if math.isinf(pair.error):
+    if pair.flaw is not None:
+        text += f": {pair.flaw}"
+    elif math.isinf(pair.error):
         text += ": it has NaN or Inf on one side"
     elif (
         ours.l2_norm
@@ -199,9 +201,8 @@ def _unmatched_submodules(
     match: Match, pair: Pair, ours: StoredOp, theirs: StoredOp
 ) -> tuple[list[StoredOp], list[StoredOp]]:
     round = match.round_of(pair.candidate)
-    coverage = [
-        [scalars_in(r.settings).get(k) for k in ("depth", "only")] for r in (match.reference, round)
-    ]
+    keys = "depth", "only", "runtime"
+    coverage = [[scalars_in(r.settings).get(k) for k in keys] for r in (match.reference, round)]
     mine = ran_within(match.reference, ours, pair.reference)
     others = ran_within(round, theirs, pair.candidate)
     # A compiled or fused module shows nothing of what is in it.

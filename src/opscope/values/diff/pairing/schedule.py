@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from opscope.messages import counted
+from opscope.values.diff.llama_cpp import has_llama_cpp
 from opscope.values.diff.pairing.overlap import Overlap
 from opscope.values.diff.pairing.tokens import (
     DECODER,
@@ -73,14 +74,16 @@ class Schedule:
         ours = ([reader.take(number)] for number in numbers)
         theirs = ([r.take(number) for r in readers if number in r.row_counts] for number in others)
 
-        if len(numbers) != len(others) or bool(reader.decoding) != bool(readers[0].decoding):
+        # llama.cpp cuts a prompt up as it likes, and its last layer keeps only some of the tokens.
+        is_cut_up = has_llama_cpp(self._reference, self._candidate)
+        is_one_cached = bool(reader.decoding) != bool(readers[0].decoding)
+        if len(numbers) != len(others) or is_one_cached or is_cut_up:
             first, other_first = next(ours), next(theirs)
             ours = (rounds for rounds in itertools.chain([first], ours))
             theirs = (rounds for rounds in itertools.chain([other_first], theirs))
             sizes = _size(first[0]), _size(other_first[0])
-            is_one_cached = bool(reader.decoding) != bool(readers[0].decoding)
             is_cut_short = not is_one_cached or min(len(numbers), len(others)) == 1
-            if all(sizes) and not (sizes[0] == sizes[1] and is_cut_short):
+            if all(sizes) and (is_cut_up or not (sizes[0] == sizes[1] and is_cut_short)):
                 yield from self._by_tokens(list(ours), list(theirs))
                 return
 

@@ -16,6 +16,7 @@ from opscope.ops.tree import parameters_in
 from opscope.torch_private import pop_mode, push_mode, storage_id
 from opscope.values.diff.pairs import Match
 from opscope.values.diff.rerun.guide import Guide
+from opscope.values.diff.rerun.lending import candidates_weights
 from opscope.values.diff.rerun.noise import Noise
 from opscope.values.diff.rerun.steering import Steering
 from opscope.values.diff.rerun.stored_calls import StoredCalls
@@ -41,7 +42,9 @@ class ModelReplay:
         rerun = _Rerun(
             guide, Noise(guide.sample or 0, lambda tensor: storage_id(tensor) in weights)
         )
-        with state_kept(self._model), rerun.prepared():
+        lending = candidates_weights(roots.units(), guide.matches, candidate)
+        with state_kept(self._model), lending as lent, rerun.prepared():
+            weights.update(map(storage_id, lent))
             if self._drive is not None:
                 with rerun.steering(roots, {m.reference.number: m for m in guide.matches}):
                     self._drive()
