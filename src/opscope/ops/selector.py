@@ -165,7 +165,7 @@ def _parse_name(text: str, name: str) -> Selector:
         scope = "" if "/" in name or name.endswith("*") else "(?=[^/]*$)"
         return Selector(text, pattern=re.compile(f"^{scope}{fnmatch.translate(name)}"))
     path, has_kernel, kernel = name.partition("/")
-    if has_kernel and "." not in kernel:
+    if has_kernel and "." not in kernel and not kernel.isupper():  # as ggml's MUL_MAT
         kernel = f"aten.{kernel}"
     path = "" if path == ROOT_NAME else unquote(path)
     return Selector(text, path=path, kernel=kernel or None)
