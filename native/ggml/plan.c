@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+size_t ggml_type_size(int type);
+int64_t ggml_blck_size(int type);
+
 /* formats/ggml/spool.py reads these. Each node is followed by its result and then its sources. */
 struct node_note {
     char op[28];
@@ -40,8 +43,16 @@ uint64_t plan_fingerprint(const struct round *round) {
     return hash;
 }
 
+/* Of its elements alone: ggml_nbytes would count the gaps in a strided view. */
+static int64_t bytes_of(const ggml_tensor *tensor) {
+    const int64_t *shape = tensor_shape(tensor);
+    int64_t count = shape[0] * shape[1] * shape[2] * shape[3];
+    int type = tensor_type(tensor);
+    return count * (int64_t)REAL(ggml_type_size)(type) / REAL(ggml_blck_size)(type);
+}
+
 static void write_tensor(const ggml_tensor *tensor, FILE *out) {
-    struct tensor_note note = {.bytes = host.nbytes(tensor), .address = (uintptr_t)tensor};
+    struct tensor_note note = {.bytes = bytes_of(tensor), .address = (uintptr_t)tensor};
     snprintf(note.name, sizeof note.name, "%s", host.get_name(tensor));
     snprintf(note.dtype, sizeof note.dtype, "%s", host.type_name(tensor_type(tensor)));
     memcpy(note.shape, tensor_shape(tensor), sizeof note.shape);

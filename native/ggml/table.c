@@ -18,8 +18,8 @@ static bool is_stderr;
 /* A node's times, summed over its threads. */
 struct row {
     int64_t proc_ns, sync_ns;
-    const char *mark;
-    bool has_run;
+    const char *note;
+    bool has_run, is_fused;
 };
 
 __attribute__((constructor)) static void read_destination(void) {
@@ -38,13 +38,12 @@ static void sum_rows(const struct round *round, struct row *rows) {
     for (size_t index = 0; index < round->sample_count; index++) {
         const struct sample *sample = &round->samples[index];
         struct row *row = &rows[sample->node];
-        row->has_run = true;
-        row->proc_ns += sample->sync_ns - sample->start_ns - sample->inner_wait_ns;
-        row->sync_ns += sample->end_ns - sample->sync_ns + sample->inner_wait_ns;
-        if (sample->state != RAN)
-            row->mark = sample->state == FUSED ? "fused" : "unexplained";
-        else if (sample->backend > UNSEEN_BACKEND)
-            row->mark = round->facts.backends[sample->backend];
+        row->is_fused |= sample->state == FUSED;
+        row->has_run |= sample->state != FUSED;
+        row->proc_ns += sample->sync_ns - sample->start_ns;
+        row->sync_ns += sample->end_ns - sample->sync_ns;
+        if (sample->state == UNEXPLAINED) row->note = "unexplained";
+        if (sample->backend > UNSEEN_BACKEND) row->note = round->facts.backends[sample->backend];
     }
 }
 
@@ -71,20 +70,22 @@ static void append_tensor(struct cell *dims, struct cell *types, const ggml_tens
 
 static void print_row(FILE *out, const char *prefix, int index, const ggml_tensor *node,
                       struct row row) {
-    struct cell dims, types, name;
+    struct cell op, dims, types, name;
     dims.text[0] = types.text[0] = '\0';
     for (int source = 0; source < HOST_MAX_SOURCES; source++)
         if (tensor_source(node, source))
             append_tensor(&dims, &types, tensor_source(node, source), false);
     append_tensor(&dims, &types, node, true);
 
-    const char *mark = row.has_run ? row.mark : "skipped";
-    snprintf(name.text, sizeof name.text, mark ? "%s [%s]" : "%s", host.get_name(node), mark);
+    const char *state = row.has_run ? "" : row.is_fused ? " (fused)" : " (skipped)";
+    snprintf(op.text, sizeof op.text, "%s%s", host.op_desc(node), state);
+    snprintf(name.text, sizeof name.text, row.note ? "%s [%s]" : "%s", host.get_name(node),
+             row.note);
     for (char *letter = name.text; *letter; letter++) /* These would break the table. */
         if (*letter == '|' || (unsigned char)*letter < ' ') *letter = '_';
 
     fprintf(out, "%s| %04d | %10s | %10" PRId64 " | %10" PRId64 " | %10" PRId64
-            " | %46s | %22s | %20s |\n", prefix, index, host.op_desc(node), row.proc_ns,
+            " | %46s | %22s | %20s |\n", prefix, index, op.text, row.proc_ns,
             row.sync_ns, row.proc_ns + row.sync_ns, dims.text, types.text, name.text);
 }
 

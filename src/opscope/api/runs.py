@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opscope.errors import InputError
 from opscope.store.manifest import MANIFEST, read_json
-from opscope.store.naming import RUNS_FOLDER
+from opscope.store.naming import RUNS_FOLDER, SPOOLS
 from opscope.store.run import Run, RunFolder
 from opscope.store.salvage import SalvagedFolder, has_tables
 from opscope.store.schema import FORMAT_NAME
@@ -30,6 +30,10 @@ def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ())
         raise InputError(f"{folder}: not a run, as it {reason}; check the path") from None
     if folder.name == MANIFEST and _is_ours(folder.parent):
         folder = folder.parent
+    if _is_ours(folder) and (folder / SPOOLS).is_dir():
+        from opscope.api.llama_spools import rescue_spools
+
+        rescue_spools(folder)
     if _is_ours(folder) or (salvage and has_tables(folder)):
         return SalvagedFolder(folder) if salvage else RunFolder(folder)
 

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 
 RUNS_FOLDER = "opscope-runs"
+# Within a run: what llama.cpp has recorded, until it is turned into tables.
+SPOOLS = ".spools"
 
 
 def new_folder_name(kind: str, label: str) -> str:
