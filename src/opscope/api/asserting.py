@@ -28,6 +28,8 @@ def assert_close(
                 "inputs: stored runs have had theirs; leave it out, or give two models"
             )
         found = diff(reference, candidate, **options)
+        if not isinstance(found, Diff):
+            raise InputError("profiles hold times, not values; compare them with opscope.diff")
     else:
         from opscope.api.comparing import compare
 

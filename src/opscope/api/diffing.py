@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from opscope.api.diff_options import Names, Precisions, Selectors, request_of
+from opscope.api.profile_diffing import are_profiles, diff_profiles
 from opscope.api.runs import open_store
 from opscope.api.settling import how_to_settle
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 from opscope.report.diff_files import check_output, write_diff
 from opscope.report.diffs import Diff
+from opscope.report.profile_diffs import ProfileDiff
 from opscope.report.progress import progress_bar
 from opscope.store.run import Run, RunFolder
+from opscope.timing.choice import Wanted
 from opscope.values.diff.outcome import Outcome
 from opscope.values.diff.search import Request, find_fault
 
@@ -37,8 +40,8 @@ def diff(
     ignore: Selectors = None,
     out: str | os.PathLike[str] | None = None,
     force: bool = False,
-) -> Diff:
-    """Compare two stored runs, and name the first op at fault.
+) -> Diff | ProfileDiff:
+    """Compare two stored runs, and name the first op at fault; for two profiles, what got slower.
 
     Args:
         reference: The run that is taken to be right: ours, an ATB tree, msProbe's dump, or a
@@ -59,6 +62,10 @@ def diff(
     """
     request = request_of(names, precision, only, ignore)
     check_output(out, force)
+    paths = _path_of(reference, "reference"), _path_of(candidate, "candidate")
+    if are_profiles(*paths):
+        for_values = {"replay": replay is not None, "names": names, "precision": precision}
+        return diff_profiles(*paths, Wanted(request.only, request.ignore), out, for_values)
     if (model := _model_for(reference, candidate, replay)) is not None:
         from opscope.api.llama_diff import compare_with_model
 

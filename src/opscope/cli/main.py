@@ -12,6 +12,7 @@ from opscope.cli.diff import diff
 from opscope.cli.dump import dump
 from opscope.cli.export import export
 from opscope.cli.inspect import inspect
+from opscope.cli.profile import profile
 from opscope.cli.scripts import scripts
 from opscope.cli.show import show
 from opscope.cli.target import TargetCommand
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 app.command(cls=TargetCommand)(inspect)
 app.command(cls=TargetCommand)(dump)
+app.command(cls=TargetCommand)(profile)
 for command in (diff, show, export, scripts):
     app.command()(command)
 

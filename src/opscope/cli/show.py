@@ -6,30 +6,48 @@ from typing import Annotated
 import typer
 
 from opscope.cli.answer import Json, answering
+from opscope.cli.profile import By, WarmUp
+from opscope.errors import InputError
+
+_DUMP_ROWS = 40
 
 
 def show(
     run: Annotated[Path, typer.Argument(help="A run's folder, or an ATB dump.")],
     only: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Show these ops, with their inputs and parameters."),
+        typer.Option(metavar="NAME", help="Show these ops; in a dump, with their inputs."),
     ] = None,
-    limit: Annotated[int, typer.Option(min=0, help="Rows to show; 0 for all.")] = 40,
+    by: By = None,
+    warm_up: WarmUp = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Rows to show; 0 for all.")] = None,
     as_json: Json = False,
 ) -> None:
-    """List the ops of a run with their outputs' statistics, or repeat --until-nan's answer."""
+    """Show a run: a dump's statistics, a profile's summaries, or --until-nan's answer."""
+    from opscope.api.profile_views import parse_view, view_of
     from opscope.api.runs import open_store
     from opscope.messages import say
     from opscope.ops.selector import parse_selectors
     from opscope.report.dumps import render_listing
     from opscope.report.nans import render_outcome
     from opscope.report.text import next_command
+    from opscope.timing.choice import Wanted
     from opscope.values.listing import list_tensors
     from opscope.values.nan.outcome import outcome_of
 
     with answering(as_json) as answer:
         selectors = parse_selectors(only or ())
         store = open_store(run)
+        if store.is_profile:
+            view = view_of(store, Wanted(selectors, warm_up=warm_up), parse_view(by), limit)
+            for notice in store.notices():
+                say(notice)
+            answer.give(*view)
+        if by is not None or warm_up is not None:
+            option = "--warm-up" if by is None else "--by"
+            raise InputError(f"{option} is for profiles, and {run} holds values; leave it out")
+
+        limit = _DUMP_ROWS if limit is None else limit
         outcome = None if only else outcome_of(store)
         listing = list_tensors(store, selectors, limit or None, outputs_only=not only)
         for notice in store.notices():

@@ -2,9 +2,12 @@
 
 import csv
 import dataclasses
+import itertools
 import json
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from opscope.errors import InputError
 from opscope.report.diffs import Diff, describe_diff
@@ -23,16 +26,22 @@ def check_output(out: Out, force: bool) -> None:
 
 
 def write_diff(found: Diff, out: Out) -> None:
+    header = [field.name for field in dataclasses.fields(Row)]
+    rows = (vars(row).values() for row in found.rows)
+    write_answer(out, lambda: describe_diff(found, None), itertools.chain([header], rows))
+
+
+def write_answer(
+    out: Out, describe: Callable[[], dict[str, Any]], table: Iterable[Iterable[object]]
+) -> None:
     for file in _files(out):
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("w", encoding="utf-8", errors="replace", newline="") as stream:
                 if file.suffix.lower() == ".json":
-                    json.dump(plain(_FORMAT | describe_diff(found, None)), stream)
+                    json.dump(plain(_FORMAT | describe()), stream)
                 else:
-                    writer = csv.writer(stream)
-                    writer.writerow(field.name for field in dataclasses.fields(Row))
-                    writer.writerows(map(_inert, vars(row).values()) for row in found.rows)
+                    csv.writer(stream).writerows(map(_inert, row) for row in table)
         except OSError as error:
             raise InputError(
                 f"{file}: cannot be written ({error.strerror}); choose another place"

@@ -20,8 +20,8 @@ from opscope.store.manifest import MANIFEST, new_manifest, read_manifest, write_
 from opscope.store.naming import RUNS_FOLDER, unused_folder
 from opscope.store.schema import SCHEMAS
 
-_RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "origins", "atb_dump_data", MANIFEST)
-_OUR_FILES = re.compile(r"\.?(rank|reserve)-\d+|\.?\d+\.json")
+_RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "origins", "sweep", "atb_dump_data", MANIFEST)
+_OUR_FILES = re.compile(r"\.?(rank|reserve|threads)-\d+|\.?\d+\.json")
 # How long after the first rank another may still arrive at a folder that nobody named.
 _JOIN_SECONDS = 600
 
@@ -40,6 +40,15 @@ def payload_folder(folder: Path, rank: int) -> Path:
 
 def origin_file(folder: Path, rank: int) -> Path:
     return folder / "origins" / f"rank-{rank}.json"
+
+
+def sweep_folder(folder: Path, threads: int) -> Path:
+    return folder / "sweep" / f"threads-{threads}"
+
+
+def sweep_runs(folder: Path) -> list[Path]:
+    """List the runs with fewer threads that were recorded along with this one."""
+    return sorted(file.parent for file in folder.glob(f"sweep/threads-*/{MANIFEST}"))
 
 
 def size_of_run(folder: Path) -> int:

@@ -14,7 +14,7 @@ from opscope.store.folder import payload_folder, rank_file, table_stem
 from opscope.store.manifest import read_json, read_manifest
 from opscope.store.payloads import PayloadReader
 from opscope.store.schema import SCHEMAS
-from opscope.store.tables import read_batches
+from opscope.store.tables import conformed, read_batches, schema_of
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +30,10 @@ class RunFolder:
         self.folder = folder
         self.manifest = read_manifest(folder)
         self._payloads: dict[int, PayloadReader] = {}
+
+    @property
+    def is_profile(self) -> bool:
+        return self.manifest.get("kind") == "profile"
 
     def ranks(self) -> list[int]:
         files = (self.folder / "ranks").glob("*.json")
@@ -52,8 +56,10 @@ class RunFolder:
     ) -> Iterator[pa.RecordBatch]:
         """Read one rank's rows in the order written, without holding them all."""
         stem = table_stem(self.folder, table, rank)
+        schema = schema_of(table, columns)
         try:
-            yield from read_batches(stem, columns)
+            for batch in read_batches(stem, columns):
+                yield conformed(batch, schema)
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{stem}.parquet: damaged ({error}); copy the run again") from error
 
@@ -113,7 +119,7 @@ class Run:
         return self._store.notices()
 
     def table(self, name: str) -> pa.Table:
-        """Return every rank's rows of `tensors`, `ops`, `rounds`, `timings` or `peaks`."""
+        """Return every rank's rows of `tensors`, `ops`, `rounds`, `timings`, `spans` or `peaks`."""
         return self._store.table(name)
 
     def tensor(

@@ -46,6 +46,15 @@ def schema_of(table: str, columns: Sequence[str] | None) -> pa.Schema:
     return pa.schema(map(whole.field, columns), whole.metadata) if columns else whole
 
 
+def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Give a batch these columns. One that is newer than its run reads as null."""
+    if batch.schema.names == schema.names:
+        return batch
+    present = set(batch.schema.names)
+    columns = [batch[f.name] if f.name in present else pa.nulls(len(batch), f.type) for f in schema]
+    return pa.RecordBatch.from_arrays(columns, schema.names)
+
+
 def read_batches(stem: Path, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
     """Read a part, in whichever form it is now. A stream that a kill cut short ends early."""
     try:
@@ -56,5 +65,7 @@ def read_batches(stem: Path, columns: Sequence[str] | None) -> Iterator[pa.Recor
                 yield from parquet.iter_batches(_BATCH_ROWS, columns=columns)
         return
     with source, contextlib.suppress(pa.ArrowInvalid, OSError):
-        for batch in pa.ipc.open_stream(source):
-            yield batch.select(columns) if columns else batch
+        stream = pa.ipc.open_stream(source)
+        present = [name for name in columns or stream.schema.names if name in stream.schema.names]
+        for batch in stream:
+            yield batch.select(present)

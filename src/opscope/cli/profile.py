@@ -1,0 +1,120 @@
+"""`opscope profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opscope.api.executables import Executable
+from opscope.cli import target
+from opscope.cli.answer import Force, Json, answering
+from opscope.errors import InputError
+
+By = Annotated[
+    str | None,
+    typer.Option(metavar="VIEW", help="A profile's view: kind, layer, module, op, thread or node."),
+]
+WarmUp = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=0, help="Leave the first N rounds out of the summaries."),
+]
+
+
+def profile(
+    words: target.Words = None,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An op's name or a pattern; repeatable."),
+    ] = None,
+    threads: Annotated[
+        str | None, typer.Option(metavar="N,...", help="The thread count, or several to sweep.")
+    ] = None,
+    warm_up: WarmUp = None,
+    rounds: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="How often --model runs, after warm-up.")
+    ] = None,
+    backward: Annotated[bool, typer.Option("--backward", help="Run --model backward too.")] = False,
+    by: By = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Rows to show; 0 for all.")] = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE|stderr", help="Write every round's Markdown table there."),
+    ] = None,
+    model: target.Model = None,
+    data: target.Data = None,
+    max_rows: target.MaxRows = None,
+    dtype: target.Dtype = None,
+    device: target.Device = None,
+    generate: target.Generate = None,
+    trust_remote_code: target.Trust = False,
+    root: target.Root = None,
+    out: target.Out = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Time every op on every thread.
+
+    TARGET is script.py ARGS, -m MODULE ARGS, --model ID, or -- llama-cli ARGS.
+    """
+    from opscope.api.halting import wait_for_ranks
+    from opscope.api.options import Options
+    from opscope.api.profile_exports import check_file, export_markdown
+    from opscope.api.profile_views import parse_view, view_of
+    from opscope.api.programs import Program
+    from opscope.api.sweeping import parse_threads, record_sweep
+    from opscope.api.targets import Recorded, record
+    from opscope.store.run import RunFolder
+    from opscope.timing.choice import Wanted
+    from opscope.timing.machine import store_peaks
+    from opscope.timing.reader import Reader
+
+    with answering(as_json) as answer:
+        chosen = target.parse_target(
+            words,
+            model,
+            allow_executable=True,
+            data=data,
+            max_rows=max_rows,
+            dtype=dtype,
+            device=device,
+            generate=generate,
+            trust_remote_code=trust_remote_code,
+        )
+        view, counts = parse_view(by), [] if threads is None else parse_threads(threads)
+        if isinstance(chosen, Program | Executable) and rounds is not None:
+            raise InputError("--rounds is for --model; a program runs as often as it chooses")
+        if isinstance(chosen, Executable) and (backward or root is not None):
+            raise InputError(f"--{'backward' if backward else 'root'} is for PyTorch; leave it out")
+        if table is not None:
+            check_file(table, force)
+
+        def run(folder: Path | None, count: int | None) -> Recorded:
+            names = tuple(only or ())
+            if isinstance(chosen, Executable):
+                from opscope.api.llama import record_profile
+
+                return record_profile(chosen, folder, force, names, count, warm_up)
+            options = Options(
+                kind="profile",
+                only=names,
+                threads=count,
+                warm_up=warm_up,
+                rounds=rounds,
+                backward=backward,
+                root=root,
+            )
+            return record(chosen, folder, options, force)
+
+        if len(counts) > 1:
+            recorded = record_sweep(run, out, counts)
+        else:
+            recorded = run(out, counts[0] if counts else None)
+        answer.leave_to_rank_0(recorded.exit_code)
+        if not recorded.exit_code:  # A launcher must hear of a failure at once.
+            wait_for_ranks(RunFolder(recorded.folder))
+        store_peaks(recorded.folder)
+
+        store = RunFolder(recorded.folder)
+        if table is not None:
+            export_markdown(Reader(store, Wanted()), table)
+        answer.give(*view_of(store, Wanted(), view, limit), recorded.exit_code)

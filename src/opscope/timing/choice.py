@@ -1,0 +1,110 @@
+"""Applies selectors to a stored profile. A module's name takes every kernel inside it."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from opscope.errors import InputError, closest
+from opscope.ops.identity import path_name, place_name
+from opscope.ops.selector import Selector
+from opscope.ops.unit import Unit, units_from
+from opscope.store.run import RunFolder
+from opscope.timing.columns import distinct, mapped
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which ops and rounds of a profile to read."""
+
+    only: Sequence[Selector] = ()
+    ignore: Sequence[Selector] = ()
+    warm_up: int | None = None  # None for the rounds that the recorder marked
+
+    def __post_init__(self) -> None:
+        for selector in (*self.only, *self.ignore):
+            if selector.device is not None:
+                raise InputError(
+                    f'"{selector.text}" names a device; in a stored profile, use @rank=N'
+                )
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.only or self.ignore)
+
+
+class Choice:
+    def __init__(self, store: RunFolder, wanted: Wanted) -> None:
+        self._store, self._wanted = store, wanted
+        self._units: dict[int, dict[str, Unit]] = {}
+        self._places: set[tuple[str, str | None]] = set()
+        self._placed: set[Selector] = set()
+        self._matched: set[Selector] = set()
+        self._takes_place = functools.cache(self._matches_place)
+
+    def mask(self, rank: int, rows: pa.RecordBatch) -> NDArray[np.bool_]:
+        places, codes = distinct(rows["path"], rows["kernel"])
+        self._places.update(places)
+
+        def matches(selector: Selector) -> NDArray[np.bool_]:
+            def at_moment(phase: str, round: int, call: int) -> bool:
+                return selector.matches_moment(phase, round, call, rank)
+
+            placed = np.array([self._takes_place(selector, rank, *place) for place in places])
+            calls = rows["call"] if selector.calls else np.zeros(len(rows), np.int64)
+            found: NDArray[np.bool_]
+            found = placed[codes] & mapped(at_moment, rows["phase"], rows["round"], calls)
+            self._placed.update([selector] if placed.any() else [])
+            self._matched.update([selector] if found.any() else [])
+            return found
+
+        taken = np.full(len(rows), not self._wanted.only)
+        for selector in self._wanted.only:
+            taken |= matches(selector)
+        for selector in self._wanted.ignore:
+            taken &= ~matches(selector)
+        return taken
+
+    def unmatched(self) -> dict[Selector, str]:
+        """Explain each selector that has matched no row so far."""
+        options = {"--only": self._wanted.only, "--ignore": self._wanted.ignore}
+        return {
+            selector: f'{option}: "{selector.text}" matches no op of this run; {self._hint(selector)}'
+            for option, selectors in options.items()
+            for selector in selectors
+            if selector not in self._matched
+        }
+
+    def _hint(self, selector: Selector) -> str:
+        place = re.split("[#@]", selector.text)[0]
+        if selector in self._placed:
+            return "nothing ran with that call, phase, round or rank"
+        names = {place_name(*found) for found in self._places}
+        names |= {path_name(path) for units in self._units.values() for path in units}
+        nearest = closest(place, sorted(names))
+        if nearest == place and selector.calls:
+            return "a profile counts the calls of kernels, so put # after a kernel's name"
+        if nearest == place:
+            return "no kernel ran in that module"
+        return f'closest is "{nearest}"' if nearest else "it holds none"
+
+    def _matches_place(self, selector: Selector, rank: int, path: str, kernel: str | None) -> bool:
+        unit = self._unit(rank, path)
+        if selector.id is None and selector.matches_place(unit, kernel):
+            return True
+        # The rows do not say in which call of a module a kernel ran.
+        return not selector.calls and any(selector.matches_place(u, None) for u in unit.lineage())
+
+    def _unit(self, rank: int, path: str) -> Unit:
+        if rank not in self._units:
+            self._units[rank] = units_from(self._store.rank_record(rank)["model"])
+        units = self._units[rank]
+        if path not in units:  # A killed run may lack its tree.
+            parent = self._unit(rank, path.rpartition(".")[0]) if path else None
+            number = next((int(part) for part in path.split(".") if part.isdecimal()), None)
+            units[path] = Unit(path, "", parent, layer_number=number)
+        return units[path]
