@@ -1,6 +1,7 @@
 """Compares a run of llama.cpp with a Hugging Face model, which is run on the same tokens."""
 
 import contextlib
+import inspect
 import os
 import re
 import sys
@@ -175,15 +176,18 @@ def _run(model: "nn.Module", steps: list[_Step], keeps_all_logits: bool) -> None
     import torch
 
     device = next(model.parameters()).device
+    # transformers has renamed it.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     caches: dict[int, Any] = {}
     for step in steps:
         cache = caches.get(step.sequence) if step.position else None
         if cache is not None and (surplus := cache.get_seq_length() - step.position):
             cache.crop(-surplus)
         with torch.no_grad():
-            caches[step.sequence] = model(
+            result = model(
                 input_ids=torch.tensor([step.token_ids], device=device),
-                past_key_values=cache,
                 use_cache=True,
                 logits_to_keep=0 if keeps_all_logits else 1,
-            ).past_key_values
+                **{name: cache},
+            )
+        caches[step.sequence] = result[name]

@@ -34,6 +34,7 @@ class GraphDump:
         self._file: str | None = None
         self._known: tuple[bytes, Outline] | None = None
         self._weights: Readings = {}
+        self._float16_terms: dict[str, int] = {}
         self._rounds = self._ops = 0
         self._has_shifted_cache = False
 
@@ -89,13 +90,21 @@ class GraphDump:
                 )
             self._file, self._known = graph.file, (graph.description, outline)
             self._selection.forget_places()
-            self._recording.set_model(
-                [
-                    unit.describe() | {"precision": outline.precisions.get(path)}
-                    for path, unit in outline.units.items()
-                ]
-            )
+            self._describe_model(outline)
         return self._known[1]
+
+    def _describe_model(self, outline: Outline) -> None:
+        self._float16_terms |= {
+            path: max(terms, self._float16_terms.get(path, 0))
+            for path, terms in outline.float16_terms.items()
+        }
+        columns = {"precision": outline.precisions, "float16_terms": self._float16_terms}
+        self._recording.set_model(
+            [
+                unit.describe() | {name: by_path.get(path) for name, by_path in columns.items()}
+                for path, unit in outline.units.items()
+            ]
+        )
 
     def _note_cut(self, outline: Outline, reached: int) -> None:
         self.is_cut_short = True

@@ -70,6 +70,8 @@ class Outline:
         self.calls = list(self._nest(paths))
         # The coarsest format in each module's own code, where that is not float32.
         self.precisions: dict[str, str] = {}
+        # How many terms a module may add up in float16, as flash attention does on the CPU.
+        self.float16_terms: dict[str, int] = {}
         for call in self.calls:
             if call.kernel is None:
                 call.slots[:0] = self._borders(call)
@@ -147,16 +149,20 @@ class Outline:
                     self.precisions[unit.path] = weight.type
         if node.op in ("MUL_MAT", "FLASH_ATTN_EXT"):
             self._note_cache(unit.path, [self.tensors[source] for source in node.sources])
+        if node.op == "FLASH_ATTN_EXT" and (values := self.tensors[node.sources[2]]).type == "f16":
+            self.float16_terms[unit.path] = values.sizes[1]
 
     def _note_cache(self, path: str, sources: list[Tensor]) -> None:
+        known = self.precisions.get(path, "f32").removesuffix("-cache")
         kinds = [tensor.type for tensor in sources if tensor.name.startswith("cache_")]
-        kinds += [self.precisions[path].removesuffix("-cache")] if path in self.precisions else []
-        if any(tensor.name.startswith("cache_") for tensor in sources):
-            # Quantised types' names begin with their bits, after a letter or two.
-            order = {"bf16": "9", "f16": "A", "f32": "B"}
-            kind = min(kinds, key=lambda kind: order.get(kind) or kind.lstrip("iq"))
-            if kind != "f32":
-                self.precisions[path] = f"{kind}-cache"
+        if kinds and (kind := min(known, *kinds, key=_digits)) != "f32":
+            self.precisions[path] = f"{kind}-cache"
+
+
+def _digits(kind: str) -> int:
+    """A quantised type's name begins with its bits, as `q4_0` does."""
+    bits = next((int(letter) for letter in kind if letter.isdecimal()), 1)
+    return {"bf16": 9, "f16": 11, "f32": 24}.get(kind, bits)
 
 
 def _integers(node: Tensor) -> tuple[int, ...]:

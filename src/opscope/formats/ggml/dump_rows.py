@@ -57,7 +57,8 @@ class RoundRows:
         round = SimpleNamespace(number=self._number, rank=0, tree=tree, device_of=lambda _: "cpu")
         ops: dict[Call | None, Op] = {}
         loose_kernels = 0
-        for call in self._outline.calls:
+        sees_kernels = selection.may_take_kernels(self._outline.units.values())
+        for call in (call for call in self._outline.calls if sees_kernels or call.kernel is None):
             parent = ops.get(call.parent)
             op = Op(cast("Round", round), call.unit, "forward", call.number, self._number, parent)
             if call.kernel is None:

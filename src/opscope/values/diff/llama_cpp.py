@@ -37,6 +37,17 @@ def recorded_precisions(*sides: Side) -> dict[str, Precision]:
     return found
 
 
+def errors_of_sums(side: Side) -> dict[str, float]:
+    """Return, by path, what adding up in float16 can do, which no rerun in PyTorch shows."""
+    errors = {}
+    for entry in (entry for entry in side.model if entry.get("float16_terms")):
+        # Each partial sum is rounded, and those errors add up as a random walk.
+        error = of_dtype("float16").roundoff * math.sqrt(entry["float16_terms"])
+        # In a run of layers, the block answers for its attention.
+        errors[entry["path"]] = errors[entry["parent"]] = error / 2
+    return errors
+
+
 def _precision(name: str) -> Precision:
     """`name` is ggml's for a type of weights or, with "-cache" after it, of keys and values."""
     kind = name.removesuffix("-cache")

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from opscope.values.diff.llama_cpp import is_llama_cpp
 from opscope.values.diff.measuring import Measurer, measure_shards
 from opscope.values.diff.pairing.paths import Paths
 from opscope.values.diff.pairing.repeats import Aligner
@@ -39,6 +40,8 @@ class Matcher:
             match.aligns_tokens |= step.overlap is not None
             match.has_hidden_padding |= step.has_hidden_padding
             pairs = self._pairs_of(match, step)
+            if match.pairs and is_llama_cpp(step.ranks[0]):  # Its weights never change.
+                pairs = [pair for pair in pairs if pair.reference.name is None]
             pairs.sort(key=attrgetter("reference.position"))
             for pair in pairs:
                 if pair.error is None:

@@ -18,6 +18,7 @@ from opscope.kernels.dense import densify
 from opscope.ops.unit import Unit
 from opscope.torch_private import unobserved
 from opscope.values.diff.judge import working_precision
+from opscope.values.diff.llama_cpp import errors_of_sums
 from opscope.values.diff.metrics import distance, masked_in_both
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import Declared, Precision, coarsest
@@ -54,6 +55,7 @@ class Guide:
         self._candidate, self._declared, self._units = candidate, declared, units
         self._pairs: defaultdict[StoredTensor, list[Pair]] = defaultdict(list)
         self._precisions: dict[StoredOp, Precision] = {}
+        self._errors_of_sums = errors_of_sums(candidate)
         self._suspects: dict[Pair, _Suspect] = {}
         self._noisy_paths: set[str] | None = None
         for match in matches:
@@ -143,6 +145,7 @@ class Guide:
         if pair.reference.is_float:
             underflow = 2.0 ** (precision.min_exponent - precision.digits) * math.sqrt(part.size)
             floor = precision.roundoff + (underflow / apart.norm if apart.norm else 0)
+            floor += self._errors_of_sums.get(pair.maker.path, 0.0)
         if apart.error <= floor:
             pair.bound = floor
             pair.status = "rounding" if apart.error else "inherited" if pair.error else "same"
