@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from opscope.errors import InputError, closest
+from opscope.ops.identity import path_name
+from opscope.report.profile_diffs import ProfileDiff, describe_changes, render_changes
 from opscope.report.profile_scaling import render_scaling
 from opscope.report.profile_table import table_lines
 from opscope.report.profiles import render_summary
@@ -61,6 +63,12 @@ def view_of(store: RunFolder, wanted: Wanted, view: str | None, limit: int | Non
     lines = render_scaling(scaling, limit)
     lines.append(next_command("show", short_path(store.folder), *follow_up))
     return View(data | {"sweep": replace(scaling, sections=sections)}, lines)
+
+
+def view_of_changes(found: ProfileDiff, limit: int | None) -> View:
+    focus = [] if found.culprit is None else ["--only", f"{path_name(found.culprit)}/*"]
+    follow_up = next_command("show", short_path(found.candidate), "--by", "op", *focus)
+    return View(describe_changes(found, limit), [*render_changes(found, limit), follow_up])
 
 
 def _describe(summary: Summary, limit: int | None) -> dict[str, Any]:

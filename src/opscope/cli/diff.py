@@ -61,13 +61,17 @@ def diff(
     """Name the op at fault, and tell a bug from rounding.
 
     Give two runs (ours, ATB trees, msProbe's dump.json, .npz or .safetensors), or --model ID and
-    how the candidate differs from it, or a model and a run of llama.cpp.
+    how the candidate differs from it, or a model and a run of llama.cpp. Two profiles show what
+    got faster or slower.
     """
     from opscope.api.diff_options import request_of
     from opscope.api.llama_diff import is_llama_folder, is_model_for
+    from opscope.api.profile_diffing import are_profiles, diff_profiles
+    from opscope.api.profile_views import view_of_changes
     from opscope.report.diff_files import check_output, write_diff
     from opscope.report.diffs import Diff, describe_diff, render_diff
     from opscope.report.text import next_command
+    from opscope.timing.choice import Wanted
 
     with answering(as_json) as answer:
         options: dict[str, Any] = {
@@ -109,6 +113,11 @@ def diff(
             _refuse(live, "is for --model; stored runs are compared as they are")
             _refuse({} if replay or against else loading, "is for --model or --replay")
             _refuse({"replay": against and replay}, "is for a stored reference; a model is rerun")
+            if against is None and are_profiles(reference, candidate):
+                for_values = {"--replay": replay, "--names": names, "--precision": precision}
+                wanted = Wanted(request.only, request.ignore)
+                changed = diff_profiles(reference, candidate, wanted, out, for_values)
+                answer.give(*view_of_changes(changed, limit or None))
             from opscope.api.diffing import diff as diff_runs
 
             if against is not None:
@@ -119,6 +128,7 @@ def diff(
             else:
                 replayed = _load(replay, loading, reference, candidate)
                 found = diff_runs(reference, candidate, replay=replayed, **options)
+            assert isinstance(found, Diff)
             follow_up = ["show", str(candidate)]
         else:
             if reference is not None or replay is not None:

@@ -173,7 +173,8 @@ def _caveats(summary: Summary) -> list[str]:
     lines = []
     if summary.dropped_events:
         lines.append(
-            f"Dropped: {counted(summary.dropped_events, 'event')}, whose time is missing or shown as serial."
+            f"Dropped: {counted(summary.dropped_events, 'event')}, "
+            "whose time is missing or shown as serial."
         )
     if ranks := summary.unfinished_ranks:
         who = f"Rank {', '.join(map(str, ranks))}" if ranks != [0] else "The recording"

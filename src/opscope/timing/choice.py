@@ -73,10 +73,10 @@ class Choice:
         """Explain each selector that has matched no row so far."""
         options = {"--only": self._wanted.only, "--ignore": self._wanted.ignore}
         return {
-            selector: f'{option}: "{selector.text}" matches no op of this run; {self._hint(selector)}'
+            s: f'{option}: "{s.text}" matches no op of this run; {self._hint(s)}'
             for option, selectors in options.items()
-            for selector in selectors
-            if selector not in self._matched
+            for s in selectors
+            if s not in self._matched
         }
 
     def _hint(self, selector: Selector) -> str:

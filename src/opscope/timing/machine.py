@@ -39,7 +39,7 @@ def peaks_of(store: RunFolder, threads: int) -> Peaks | None:
 
 
 def store_peaks(folder: Path) -> None:
-    """Put this machine's peaks in a run that has just been recorded on it, for its thread counts."""
+    """Put this machine's peaks, at the run's thread counts, in a run just recorded on it."""
     try:
         store = RunFolder(folder)
         counts = [n for n in Rounds(store).thread_counts() if peaks_of(store, n) is None]

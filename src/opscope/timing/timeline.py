@@ -1,4 +1,4 @@
-"""A profile as tracks of slices: rounds, layers and ops on the caller's, and each thread's waits."""
+"""A profile as tracks: rounds, layers and ops on the caller's, and each thread's waits."""
 
 from collections.abc import Iterator
 
