@@ -62,10 +62,6 @@ def diff(
     """
     request = request_of(names, precision, only, ignore)
     check_output(out, force)
-    paths = _path_of(reference, "reference"), _path_of(candidate, "candidate")
-    if are_profiles(*paths):
-        for_values = {"replay": replay is not None, "names": names, "precision": precision}
-        return diff_profiles(*paths, Wanted(request.only, request.ignore), out, for_values)
     if (model := _model_for(reference, candidate, replay)) is not None:
         from opscope.api.llama_diff import compare_with_model
 
@@ -73,6 +69,10 @@ def diff(
         found = Diff(compare_with_model(model, store, request))
         write_diff(found, out)
         return found
+    paths = _path_of(reference, "reference"), _path_of(candidate, "candidate")
+    if are_profiles(*paths):
+        for_values = {"replay": replay is not None, "names": names, "precision": precision}
+        return diff_profiles(*paths, Wanted(request.only, request.ignore), out, for_values)
     if replay is not None:
         from opscope.api.dumping import require_module
         from opscope.values.diff.rerun.model_replay import ModelReplay

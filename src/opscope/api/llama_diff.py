@@ -41,7 +41,8 @@ def is_model_for(reference: object, candidate: object) -> bool:
 def is_llama_folder(source: object) -> bool:
     if not isinstance(source, str | os.PathLike) or not os.path.lexists(Path(source, MANIFEST)):
         return False
-    return next(_rounds(open_store(Path(source), salvage=True)), {}).get("runtime") == RUNTIME
+    store = open_store(Path(source), salvage=True)
+    return store.manifest["kind"] == "dump" and next(_rounds(store), {}).get("runtime") == RUNTIME
 
 
 def _names_a_model(reference: Path) -> bool:
