@@ -69,6 +69,13 @@ def diff(
         found = Diff(compare_with_model(model, store, request))
         write_diff(found, out)
         return found
+    if (model := _model_for(reference, candidate, replay)) is not None:
+        from opscope.api.llama_diff import compare_with_model
+
+        store = open_store(_path_of(candidate, "candidate"), salvage=True)
+        found = Diff(compare_with_model(model, store, request))
+        write_diff(found, out)
+        return found
     paths = _path_of(reference, "reference"), _path_of(candidate, "candidate")
     if are_profiles(*paths):
         for_values = {"replay": replay is not None, "names": names, "precision": precision}
