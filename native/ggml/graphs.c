@@ -104,10 +104,12 @@ HOOK int ggml_graph_compute(ggml_cgraph *graph, void *plan) {
     }
     lanes_open(round, fork_ns);
     int status = compute(graph, plan), lane_count;
+    int64_t joined_ns = now_ns();
     struct lane **lanes = lanes_close(round, &lane_count);
     for (int lane = 0; lane < lane_count; lane++) book_lane(round, lanes[lane], end_node, fork_ns);
     if (lane_count > round->facts.threads) round->facts.threads = lane_count;
     round->next_node = end_node;
+    round->facts.overhead_ns += now_ns() - joined_ns;
     return status;
 }
 
@@ -127,6 +129,7 @@ HOOK int ggml_backend_sched_graph_compute_async(ggml_sched *sched, ggml_cgraph *
     enum method chosen = chosen_method();
     CLOSING struct round *round = chosen == OFF ? NULL : open_outermost(graph);
     if (!round) return compute(sched, graph);
+    round->is_scheduled = true;
     if (chosen == CALLBACK) return time_by_callback(round, sched, graph, compute);
 
     split_count = 0;

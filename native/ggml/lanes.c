@@ -30,7 +30,7 @@ static __thread struct member {
     int next_node;
     int64_t released_ns;
     void *last_site;
-} me;
+} me __attribute__((tls_model("initial-exec")));
 
 /* Where ggml's loop over the nodes calls the barrier, as learned from the calls that come just
  * before a start. This tells a node's closing barrier from its inner ones even when no start

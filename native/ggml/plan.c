@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include <stdatomic.h>
 #include <string.h>
 
 size_t ggml_type_size(int type);
@@ -28,7 +29,7 @@ static uint64_t outline(const ggml_tensor *tensor) {
     return first + mix(mix(tensor_type(tensor), shape[2]), shape[3]);
 }
 
-uint64_t plan_fingerprint(const struct round *round) {
+static uint64_t hash_nodes(const struct round *round) {
     uint64_t hash = round->node_count;
     for (int index = 0; index < round->node_count; index++) {
         const ggml_tensor *node = round->nodes[index];
@@ -41,6 +42,25 @@ uint64_t plan_fingerprint(const struct round *round) {
         hash = mix(hash, own + outline(node));
     }
     return hash;
+}
+
+/* A scheduler is reset as it is made, and must be again before it takes another graph. */
+static _Atomic uint64_t resets;
+
+HOOK void ggml_backend_sched_reset(ggml_sched *sched) {
+    resets++;
+    REAL(ggml_backend_sched_reset)(sched);
+}
+
+/* llama.cpp reuses a graph from token to token, which spares reading all its nodes again. */
+uint64_t plan_fingerprint(struct round *round) {
+    uint64_t seen = resets;
+    ggml_cgraph *graph = round->is_scheduled && seen ? round->graph : NULL;
+    if (!graph || graph != round->last.graph || seen != round->last.resets)
+        round->last.fingerprint = hash_nodes(round);
+    round->last.graph = graph;
+    round->last.resets = seen;
+    return round->last.fingerprint;
 }
 
 /* Of its elements alone: ggml_nbytes would count the gaps in a strided view. */

@@ -6,6 +6,6 @@
 #include "round.h"
 
 /* Differs, short of chance, between graphs whose plans differ. */
-uint64_t plan_fingerprint(const struct round *round);
+uint64_t plan_fingerprint(struct round *round);
 
 void plan_write(const struct round *round, FILE *out);

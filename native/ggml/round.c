@@ -39,6 +39,8 @@ struct round *round_open(ggml_cgraph *graph) {
             break;
         }
         round->number = number;
+        round->graph = graph;
+        round->is_scheduled = false;
         round->next_node = 0;
         round->sample_count = 0;
         round->facts = (struct round_facts){

@@ -22,7 +22,7 @@ struct sample {
 };
 
 struct round_facts {
-    int64_t start_ns, end_ns, unix_ns;
+    int64_t start_ns, end_ns, overhead_ns, unix_ns;
     int32_t plan, caller, threads, stage, is_warm_up, backend_count;
     char backends[MAX_BACKENDS][BACKEND_NAME_BYTES];
 };
@@ -30,9 +30,16 @@ struct round_facts {
 struct round {
     int number; /* Below MAX_ROUNDS_AT_ONCE, and not shared with another round that is open. */
     struct round_facts facts;
+    ggml_cgraph *graph;
     ggml_tensor **nodes;
     int node_count, node_capacity;
     int next_node; /* Where the last part of the graph ended. */
+    bool is_scheduled;
+    /* Outlasts the round, for plan.c to recognise the next. */
+    struct {
+        ggml_cgraph *graph;
+        uint64_t resets, fingerprint;
+    } last;
     struct sample *samples;
     size_t sample_count, sample_capacity;
 };

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -27,6 +28,8 @@ static int64_t max_bytes = INT64_MAX;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct spool {
     char path[PATH_MAX];
+    int file;
+    struct stat identity;
     struct header header;
     int64_t size_bytes;
     uint64_t plans[KEPT_PLANS];
@@ -55,16 +58,23 @@ static void write_header(int file) {
         spool.header.error_number = errno;
 }
 
-/* Opened for each write: a program may close descriptors that it does not know, and reuse them. */
+/* A program may close descriptors that it does not know, and use their numbers again. */
+static bool is_still_open(void) {
+    struct stat found;
+    return !fstat(spool.file, &found) && found.st_ino == spool.identity.st_ino &&
+           found.st_dev == spool.identity.st_dev;
+}
+
 static int open_spool(void) {
-    if (spool.path[0]) return open(spool.path, O_WRONLY | O_CLOEXEC);
+    if (spool.path[0] && !is_still_open()) spool.file = open(spool.path, O_WRONLY | O_CLOEXEC);
+    if (spool.path[0]) return spool.file;
     spool.header.pid = getpid();
     spool.size_bytes = sizeof spool.header;
     snprintf(spool.path, sizeof spool.path, "%s/%020lld-%d.spool", folder, (long long)now_ns(),
              (int)getpid());
-    int file = open(spool.path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (file >= 0) write_header(file);
-    return file;
+    spool.file = open(spool.path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (spool.file >= 0 && !fstat(spool.file, &spool.identity)) write_header(spool.file);
+    return spool.file;
 }
 
 /* After one failure nothing more is added, so that the file has no holes. */
@@ -87,16 +97,13 @@ static bool append(enum record_kind kind, const void *head, size_t head_bytes, c
         host_say("%s: %s; the program runs on, and later events are dropped and counted",
                  spool.path, strerror(spool.header.error_number));
     }
-    if (file >= 0) close(file);
     return written == size_bytes;
 }
 
 static void count_dropped(size_t events) {
     spool.header.dropped_events += events;
     int file = open_spool();
-    if (file < 0) return;
-    write_header(file);
-    close(file);
+    if (file >= 0) write_header(file);
 }
 
 /* The place of the round's plan among those that the reader keeps, or -1. */

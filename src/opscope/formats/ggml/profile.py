@@ -126,6 +126,8 @@ class _Piece:
         count = len(self._state)
         fixed = self._plan.spans.take(np.arange(count) % self._width)
         start_ns, end_ns = self._bounds()
+        overhead_ns = np.zeros(count, np.int64)
+        overhead_ns[:: self._width] = [found.overhead_ns for found in self._rounds]
         plan = self._plan
         spans = _batch(
             "spans",
@@ -139,7 +141,7 @@ class _Piece:
                 "backend": pa.array(self._rounds[0].backends).take(self._backend),
                 "start_ns": start_ns,
                 "end_ns": end_ns,
-                "overhead_ns": np.zeros(count, np.int64),
+                "overhead_ns": overhead_ns,
                 "flops": self._cost(plan.flops, plan.flops),
                 "moved_bytes": self._cost(plan.moved_bytes, plan.bytes_when_fused),
                 "memory_bytes": pa.nulls(count, pa.int64()),

@@ -14,7 +14,7 @@ _FRAME = struct.Struct("=2I")
 _PLACE = struct.Struct("=i")
 _NODE = struct.Struct("=28si")
 _TENSOR = struct.Struct("=128s16s4qqQ")
-_FACTS = struct.Struct("=3q6i" + "32s" * 16)
+_FACTS = struct.Struct("=4q6i" + "32s" * 16)
 _SAMPLE = np.dtype(
     [
         ("node", "i4"),
@@ -52,6 +52,7 @@ class SpooledRound(NamedTuple):
     samples: NDArray[np.void]
     start_ns: int
     end_ns: int
+    overhead_ns: int
     unix_ns: int
     caller: int
     threads: int
@@ -108,14 +109,14 @@ def _nodes_in(record: bytes) -> Iterator[GraphNode]:
 
 
 def _round_in(record: bytes, plans: dict[int, list[GraphNode]]) -> SpooledRound:
-    start_ns, end_ns, unix_ns, plan, caller, threads, stage, is_warm_up, count, *backends = (
-        _FACTS.unpack_from(record)
-    )
+    start_ns, end_ns, overhead_ns, unix_ns, *numbers = _FACTS.unpack_from(record)
+    plan, caller, threads, stage, is_warm_up, count, *backends = numbers
     return SpooledRound(
         plans[plan],
         np.frombuffer(record, _SAMPLE, offset=_FACTS.size),
         start_ns,
         end_ns,
+        overhead_ns,
         unix_ns,
         caller,
         threads,
