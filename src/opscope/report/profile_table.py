@@ -1,5 +1,6 @@
 """The Markdown table of llama.cpp's graph profiler, for both runtimes."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -21,6 +22,7 @@ _HEADER = (
 _MARKUP = re.compile(r"[\\|`*\[\]<&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
+@functools.lru_cache(maxsize=1 << 15)
 def markdown_text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 

@@ -150,6 +150,8 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
             f"({time_text(ranks[slowest])}) and the fastest rank {fastest} "
             f"({time_text(ranks[fastest])})."
         )
+    if others := ", ".join(map(str, main.other_thread_counts)):
+        notes.append(f"Some rounds had other thread counts ({others}); --threads compares them.")
     if main.fused or main.skipped:
         notes.append(
             f"Nodes with no time a round: {main.fused:,.0f} fused, {main.skipped:,.0f} skipped."

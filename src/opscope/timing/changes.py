@@ -107,11 +107,13 @@ def _aligned(own_names: list[str], samples: Numbers, names: list[str]) -> Number
 def _judged(names: list[str], old: Spread, new: Spread, floor_ns: float) -> list[Change]:
     change = new.typical - old.typical
     rounds = min(old.rounds, new.rounds)
-    error = _MEDIAN_ERROR * np.sqrt(old.spread**2 / old.rounds + new.spread**2 / new.rounds)
+    # Noise multiplies a time, so it is judged on logarithms.
+    step = np.abs(np.log(np.maximum(new.typical, 1) / np.maximum(old.typical, 1)))
+    error = _MEDIAN_ERROR * np.sqrt(old.log_spread**2 / old.rounds + new.log_spread**2 / new.rounds)
     # A few rounds say little about their own spread, so they must clear more standard errors.
-    noise = np.maximum(old.spread + new.spread, error * (3 + 12 / max(rounds - 1, 1)))
+    noise = np.maximum(old.log_spread + new.log_spread, error * (3 + 12 / max(rounds - 1, 1)))
     matters = np.abs(change) > floor_ns
-    is_clear = matters & (np.abs(change) > np.maximum(noise, _MIN_CHANGE * old.typical))
+    is_clear = matters & (step > np.maximum(noise, _MIN_CHANGE))
     verdicts = np.select(
         [
             matters & (old.typical == 0),

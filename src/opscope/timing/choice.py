@@ -62,7 +62,7 @@ class Choice:
             self._matched.update([selector] if found.any() else [])
             return found
 
-        taken = np.full(len(rows), not self._wanted.only)
+        taken: NDArray[np.bool_] = np.full(len(rows), not self._wanted.only)
         for selector in self._wanted.only:
             taken |= matches(selector)
         for selector in self._wanted.ignore:

@@ -45,8 +45,8 @@ class Ledger:
         for rank in reader.store.ranks():
             for chunk in reader.read("spans", rank, _SPAN_COLUMNS):
                 self._add_spans(chunk)
-            for chunk in reader.read("timings", rank, regions.COLUMNS):
-                self._add_regions(rank, chunk.where(integers(chunk.rows["region"], -1) >= 0))
+            for chunk in reader.read("timings", rank, regions.COLUMNS, having="region"):
+                self._add_regions(rank, chunk)
         self._make_room(0)
 
     def _add_spans(self, chunk: Chunk) -> None:
@@ -83,8 +83,6 @@ class Ledger:
         self._sample(line, mapped(self._slot, chunk.pass_), time_ns)
 
     def _add_regions(self, rank: int, chunk: Chunk) -> None:
-        if not len(chunk.rows):
-            return
         times = regions.thread_times(chunk.rows)
         found = regions.regions_of(chunk.rows, times)
         part = self._parts(chunk.pass_)
@@ -97,7 +95,7 @@ class Ledger:
         line = self._lines(part[row], chunk.place[row], integers(chunk.rows["call"])[row])
         shares = {name: ns[is_team] for name, ns in found.times.items()}
         self.by_line.add(line, **shares)
-        self.by_pass.add(chunk.pass_[row], parallel=sum(shares[name] for name in times))
+        self.by_pass.add(chunk.pass_[row], parallel=np.sum([shares[name] for name in times], 0))
 
         def thread_number(part: int, thread: int) -> int:
             return self.threads.setdefault((part, rank, thread), len(self.threads))

@@ -1,5 +1,6 @@
 """A row for each op of a round, with its threads' times summed: llama.cpp's graph profile."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -56,6 +57,15 @@ def types_text(rows: pa.RecordBatch) -> pa.Array:
     return _arrow_between(rows["input_dtypes"], rows["output_dtypes"])
 
 
+def op_names(rows: pa.RecordBatch) -> pa.Array:
+    return mapped_text(_op_name, rows["path"], rows["kernel"], rows["call"])
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _op_name(path: str, kernel: str | None, call: int) -> str:
+    return place_name(path, kernel) + (f"#{call}" if call else "")
+
+
 def _arrow_between(inputs: pa.Array, outputs: pa.Array) -> pa.Array:
     sides = (pc.binary_join(side, " x ").fill_null("") for side in (inputs, outputs))
     return pc.utf8_trim_whitespace(pc.binary_join_element_wise(*sides, " -> "))
@@ -70,10 +80,6 @@ def _nodes(chunk: Chunk, sums: "_ThreadSums", is_ggml: bool) -> pa.RecordBatch:
         proc = proc + np.maximum(span - caller, 0)
     proc = np.where(ran, np.where(caller > 0, proc, span), 0)
 
-    def op_name(path: str, kernel: str | None, call: int) -> str:
-        return place_name(path, kernel) + (f"#{call}" if call else "")
-
-    identity = rows["path"], rows["kernel"], rows["call"]
     return pa.record_batch(
         {
             "node": integers(rows["node"]),
@@ -84,7 +90,7 @@ def _nodes(chunk: Chunk, sums: "_ThreadSums", is_ggml: bool) -> pa.RecordBatch:
             "total_ns": proc + sync,
             "dims": dims_text(rows),
             "types": types_text(rows),
-            "name": rows["name"].fill_null("") if is_ggml else mapped_text(op_name, *identity),
+            "name": rows["name"].fill_null("") if is_ggml else op_names(rows),
         }
     )
 

@@ -1,5 +1,6 @@
 """Streams the chosen rows of a profile, a chunk at a time."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from opscope.errors import InputError
 from opscope.store.run import RunFolder
 from opscope.timing.choice import Choice, Wanted
-from opscope.timing.columns import Integers, chunks, distinct, mapped
+from opscope.timing.columns import Integers, chunks, mapped
 from opscope.timing.passes import Pass, Rounds
 
 _IDENTITY = ("path", "kernel", "phase", "round", "call", "op")
@@ -42,16 +43,24 @@ class Reader:
         self.choice = Choice(store, wanted)
         self.places: list[tuple[str, str | None]] = []
         self.passes: list[Pass] = []
-        self._place_numbers: dict[tuple[str, str | None], int] = {}
+        self._place_number = functools.cache(self._add_place)
+        self._roots: dict[str, int] = {}
+        self._root_of_place: list[int] = []
         self._pass_numbers: dict[tuple[int, str, int, str], int] = {}
 
-    def read(self, table: str, rank: int, columns: Sequence[str]) -> Iterator[Chunk]:
-        """Yield the wanted ops' rows and, from `spans` if `state` is read, those of all rounds."""
-        for rows in chunks(self.store.batches(table, rank, (*_IDENTITY, *columns))):
+    def read(
+        self, table: str, rank: int, columns: Sequence[str], having: str | None = None
+    ) -> Iterator[Chunk]:
+        """Yield the wanted ops' rows and, from `spans`, those of all rounds.
+
+        Rows in which the column `having` is null are left out.
+        """
+        batches = self.store.batches(table, rank, (*_IDENTITY, *columns))
+        for rows in chunks(b.filter(b[having].is_valid()) if having else b for b in batches):
             chunk = self._numbered(rank, rows)
             if self.wanted.is_partial:
-                taken = chunk.has("state", "round") if "state" in columns else None
-                taken = np.zeros(len(rows), bool) if taken is None else taken
+                taken = np.zeros(len(rows), bool)
+                taken |= table == "spans" and chunk.has("state", "round")
                 if not taken.all():
                     taken[~taken] = self.choice.mask(rank, rows.filter(~taken))
                 chunk = chunk.where(taken)
@@ -64,27 +73,21 @@ class Reader:
             raise InputError(problem)
 
     def _numbered(self, rank: int, rows: pa.RecordBatch) -> Chunk:
-        places, codes = distinct(rows["path"], rows["kernel"])
-        places = [(path or "", kernel) for path, kernel in places]
-        roots = [self.rounds.root_of(path) for path, _ in places]
-        root_names = sorted(set(roots))
+        place = mapped(self._place_number, rows["path"], rows["kernel"])
+        root = np.array(self._root_of_place)[place]
+        roots = list(self._roots)
 
         def pass_number(root: int, round: int, phase: str) -> int:
-            key = rank, root_names[root], round, phase
+            key = rank, roots[root], round, phase
             if key not in self._pass_numbers:
                 self._pass_numbers[key] = len(self.passes)
                 self.passes.append(self.rounds.pass_of(*key))
             return self._pass_numbers[key]
 
-        root = np.array([root_names.index(name) for name in roots])[codes]
-        return Chunk(
-            rows,
-            np.array([self._place_number(*place) for place in places])[codes],
-            mapped(pass_number, root, rows["round"], rows["phase"]),
-        )
+        return Chunk(rows, place, mapped(pass_number, root, rows["round"], rows["phase"]))
 
-    def _place_number(self, path: str, kernel: str | None) -> int:
-        if (path, kernel) not in self._place_numbers:
-            self._place_numbers[path, kernel] = len(self.places)
-            self.places.append((path, kernel))
-        return self._place_numbers[path, kernel]
+    def _add_place(self, path: str | None, kernel: str | None) -> int:
+        root = self.rounds.root_of(path or "")
+        self._root_of_place.append(self._roots.setdefault(root, len(self._roots)))
+        self.places.append((path or "", kernel))
+        return len(self.places) - 1

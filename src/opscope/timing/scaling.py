@@ -151,4 +151,5 @@ def _is_memory_bound(op: dict[str, Numbers], peaks: Peaks | None) -> NDArray[np.
     arithmetic_ns = op["flops"] * 1e9 / peaks.flops_per_s
     shared_ns = op["work"] + op["unseen"]
     is_shared = (shared_ns > op["serial"]) & (op["on_device"] == 0)
-    return is_shared & (memory_ns > arithmetic_ns) & (memory_ns > shared_ns * _MEMORY_BOUND_SHARE)
+    is_near_peak = memory_ns > shared_ns * _MEMORY_BOUND_SHARE
+    return np.asarray(is_shared & is_near_peak & (memory_ns > arithmetic_ns))

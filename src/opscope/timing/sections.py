@@ -41,7 +41,8 @@ class Section:
         rounds: dict[tuple[int, int], int] = {}
         self._round_of_pass = [rounds.setdefault((p.rank, p.round), len(rounds)) for p in found]
         self.rounds = list(rounds)
-        self.threads = Counter(p.facts.threads for p in found).most_common(1)[0][0]
+        self.thread_counts = [n for n, _ in Counter(p.facts.threads for p in found).most_common()]
+        self.threads = self.thread_counts[0]
         tokens = np.zeros(len(rounds))
         np.maximum.at(tokens, self._round_of_pass, [p.facts.tokens for p in found])
         self.tokens = float(tokens.mean())
@@ -52,7 +53,7 @@ class Section:
 
     def round_ns(self) -> Numbers:
         # A round that a kill cut short has ops but no span of its own.
-        return np.maximum(self.per_round("round"), self.per_round("ops"))
+        return np.asarray(np.maximum(self.per_round("round"), self.per_round("ops")))
 
     def warm_up_left_out(self) -> int:
         warm_up = self.part._replace(is_warm_up=True)

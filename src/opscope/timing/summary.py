@@ -53,7 +53,8 @@ class SectionSummary:
     rounds: int
     warm_up_left_out: int
     is_warm_up: bool
-    threads: int | None
+    threads: int | None  # in most rounds
+    other_thread_counts: list[int]
     tokens: float | None
     round_ns: float
     median_ns: float
@@ -119,6 +120,7 @@ def _summarise(
         warm_up_left_out=section.warm_up_left_out(),
         is_warm_up=section.part.is_warm_up,
         threads=section.threads or None,
+        other_thread_counts=[count for count in section.thread_counts[1:] if count],
         tokens=section.tokens or None,
         round_ns=round_ns,
         median_ns=float(spread.typical[0]),

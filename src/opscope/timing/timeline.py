@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opscope.formats.perfetto import Slices, Track
-from opscope.ops.identity import path_name, place_name
+from opscope.ops.identity import path_name
 from opscope.store.run import RunFolder
 from opscope.timing import regions
 from opscope.timing.columns import Integers, integers, mapped, mapped_text
 from opscope.timing.ledger import is_device
-from opscope.timing.nodes import TENSOR_COLUMNS, dims_text, types_text
+from opscope.timing.nodes import TENSOR_COLUMNS, dims_text, op_names, types_text
 from opscope.timing.reader import Chunk, Reader
 
 _SPAN_COLUMNS = ("state", "layer", "name", "backend", "start_ns", "end_ns", *TENSOR_COLUMNS)
@@ -41,10 +41,8 @@ class _RankTimeline:
     def events(self) -> Iterator[Track | Slices]:
         for chunk in self._whole_passes():
             yield from self._ops(chunk)
-        for chunk in self._reader.read("timings", self._rank, regions.COLUMNS):
-            chunk = chunk.where(integers(chunk.rows["region"], -1) >= 0)
-            if len(chunk.rows):
-                yield from self._threads(chunk)
+        for chunk in self._reader.read("timings", self._rank, regions.COLUMNS, having="region"):
+            yield from self._threads(chunk)
         has_callers = len({caller for caller, _ in self._tracks}) > 1
         for (caller, name), number in self._tracks.items():
             title = f"{name} of {caller}" if has_callers else name
@@ -83,7 +81,7 @@ class _RankTimeline:
             last_end = np.maximum.reduceat(end, first)
             yield self._slices(category, track[first], names.take(first), start[first], last_end)
 
-        details = {"op": _op_names(rows), "name": rows["name"], "backend": rows["backend"]}
+        details = {"op": op_names(rows), "name": rows["name"], "backend": rows["backend"]}
         details |= {"dims": dims_text(rows), "types": types_text(rows)}
         yield self._slices("op", track, rows["kernel"].fill_null("module"), start, end, **details)
 
@@ -103,7 +101,7 @@ class _RankTimeline:
                 (fork[of_workers], end[of_workers]),
                 workers["kernel"].fill_null("module"),
             )
-            yield self._slices("op", track[of_workers], names, *bounds, op=_op_names(workers))
+            yield self._slices("op", track[of_workers], names, *bounds, op=op_names(workers))
         steps = {"wake-up": (fork, start), "work": (start, sync), "barrier wait": (sync, end)}
         for name, (first, last) in steps.items():
             kept = np.flatnonzero(last > first)
@@ -133,10 +131,3 @@ class _RankTimeline:
         _, round, part, _ = self._reader.passes[pass_]
         name = self._reader.rounds.title(part.stage, part.phase)
         return f"round {round}: {name}{' (warm-up)' * part.is_warm_up}"
-
-
-def _op_names(rows: pa.RecordBatch) -> pa.Array:
-    def name(path: str, kernel: str | None, call: int) -> str:
-        return f"{place_name(path, kernel)}#{call}"
-
-    return mapped_text(name, rows["path"], rows["kernel"], rows["call"])
