@@ -4,10 +4,16 @@ project(opscope LANGUAGES C)
 option(OPSCOPE_WERROR "Treat warnings as errors" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
 
 python_add_library(_native MODULE WITH_SOABI
   module.c rows.c scan.c tensors.c
-  isa.c layout.c peak.c pool.c summary.c wide.c block_portable.c)
+  isa.c layout.c peak.c pool.c summary.c wide.c block_portable.c
+  profile/allocations.c profile/got.c profile/hooks.c profile/profile.c profile/regions.c
+  profile/signature.c profile/tape.c)
+
+# When memory runs out, torch's exception passes through our stand-in for its allocator.
+set_source_files_properties(profile/allocations.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 
 # Only these files may use wider instructions; isa.c decides at run time whether to call them.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -21,7 +27,7 @@ endif()
 set_target_properties(_native PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
 target_compile_options(_native PRIVATE -O3 -Wall -Wextra -Wshadow -Wstrict-prototypes
   $<$<BOOL:${OPSCOPE_WERROR}>:-Werror>)
-target_link_libraries(_native PRIVATE m ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE m Threads::Threads ${CMAKE_DL_LIBS})
 
 install(TARGETS _native DESTINATION opscope/kernels)
 

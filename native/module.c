@@ -2,6 +2,7 @@
 #include "rows.h"
 
 #include "pool.h"
+#include "profile/profile.h"
 #include "tensors.h"
 
 enum { PROBE_SAMPLES = 16 };
@@ -96,5 +97,7 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     summary_prepare();
     chosen_loops = usable_loops(0);
-    return PyModule_Create(&definition);
+    PyObject *module = PyModule_Create(&definition);
+    if (module && !profile_add_to(module)) Py_CLEAR(module);
+    return module;
 }

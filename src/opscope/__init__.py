@@ -12,10 +12,20 @@ if TYPE_CHECKING:
     from opscope.api.diffing import diff
     from opscope.api.dumping import dump
     from opscope.api.inspecting import inspect
+    from opscope.api.profiling import profile
     from opscope.api.runs import load_run
     from opscope.errors import InputError
 
-__all__ = ["InputError", "assert_close", "compare", "diff", "dump", "inspect", "load_run"]
+__all__ = [
+    "InputError",
+    "assert_close",
+    "compare",
+    "diff",
+    "dump",
+    "inspect",
+    "load_run",
+    "profile",
+]
 
 # Imported on first use, so that reading a run and `--help` never wait for torch.
 _HOMES = {
@@ -26,6 +36,7 @@ _HOMES = {
     "dump": ("opscope.api.dumping", "dump"),
     "inspect": ("opscope.api.inspecting", "inspect"),
     "load_run": ("opscope.api.runs", "load_run"),
+    "profile": ("opscope.api.profiling", "profile"),
     "__version__": ("opscope.version", "VERSION"),
 }
 

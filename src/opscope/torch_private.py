@@ -207,6 +207,13 @@ def pop_mode() -> Any:
     return _C._pop_torch_dispatch_stack(None)
 
 
+def push_mode_beneath(mode: ObservingMode) -> None:
+    """Put a mode at the bottom of this thread's stack, where it is the last to see each op."""
+    modes = [pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    for other in (mode, *reversed(modes)):
+        push_mode(other)
+
+
 def remove_mode(mode: ObservingMode) -> None:
     """Take a mode off this thread's stack, wherever in it that is, if it is there at all."""
     modes = [pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
@@ -230,6 +237,15 @@ def unobserved() -> Iterator[None]:
     finally:
         for mode in reversed(modes):
             push_mode(mode)
+
+
+# Within it, asking a tensor for its shape runs no `__torch_function__`.
+plain_tensor_methods: Callable[[], contextlib.AbstractContextManager[Any]] = _C.DisableTorchFunction
+
+
+def operator_family(operator: Operator) -> Any:
+    """Return `aten.add` for `aten.add.Tensor`."""
+    return getattr(operator, "_overloadpacket", operator)
 
 
 def schema_of(operator: Operator) -> Any | None:

@@ -18,6 +18,7 @@ from opscope.store.naming import RUNS_FOLDER, new_folder_name
 
 if TYPE_CHECKING:
     from opscope.api.options import Options
+    from opscope.api.profiling import ProfileSession
     from opscope.api.session import Session
 
 SHELL_FOLDER = Path(__file__).parents[1] / "shell"
@@ -29,7 +30,7 @@ class Attachment:
     """Starts a session once the program has imported torch, in the way that it chose to."""
 
     def __init__(self, folder: Path, make_options: Callable[[], "Options"]) -> None:
-        self._session: Session | None = None
+        self._session: Session | ProfileSession | None = None
         self._folder, self._make_options = folder, make_options
         self._searching = False
         if "torch" in sys.modules:
@@ -73,11 +74,11 @@ class Attachment:
     def _start(self) -> None:
         self._stop_waiting()
         try:
-            from opscope.api.session import Session
             from opscope.ops.roots import DiscoveredRoots
 
             options = self._make_options()
-            self._session = Session(DiscoveredRoots(options.root), self._folder, options)
+            roots = DiscoveredRoots(options.root)
+            self._session = _session_type(options)(roots, self._folder, options)
             self._session.start()
             if options.until_nan:
                 from opscope.api.halting import mute_aftermath
@@ -85,6 +86,16 @@ class Attachment:
                 mute_aftermath(self._folder)
         except Exception as fault:
             say(f"this process cannot be recorded, and runs on: {fault}")
+
+
+def _session_type(options: "Options") -> "type[Session | ProfileSession]":
+    if options.kind == "profile":
+        from opscope.api.profiling import ProfileSession
+
+        return ProfileSession
+    from opscope.api.session import Session
+
+    return Session
 
 
 _inherited: Attachment | None = None

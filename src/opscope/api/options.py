@@ -15,7 +15,7 @@ Format = Literal["opscope", "atb"]
 
 @dataclass(frozen=True)
 class Options:
-    kind: Literal["dump", "inspect"] = "dump"
+    kind: Literal["dump", "inspect", "profile"] = "dump"
     # None where the user gave none.
     task: Task | None = None
     depth: Depth | None = None
@@ -28,6 +28,10 @@ class Options:
     atb_folder: str | None = None
     max_bytes: int = DEFAULT_MAX_BYTES
     root: str | None = None
+    # These three are for profiles. `rounds` counts the measured calls of a --model.
+    threads: int | None = None
+    warm_up: int | None = None
+    rounds: int | None = None
     # Set for the processes that `opscope dump` starts.
     is_supervised: bool = False
 
@@ -39,6 +43,9 @@ class Options:
             raise InputError(f"max_bytes: {self.max_bytes!r} is not a size; give a number of bytes")
         if not self.max_bytes > 0:
             raise InputError(f"max_bytes: {self.max_bytes} leaves no room; give a positive size")
+        _check_count("threads", self.threads, least=1)
+        _check_count("warm_up", self.warm_up, least=0)
+        _check_count("rounds", self.rounds, least=1)
         if self.until_nan:
             self._refuse_beside_until_nan()
         self.settings()
@@ -88,6 +95,11 @@ def parse_size(text: str) -> int:
     if not found or float(found[1]) * scale < 1:
         raise InputError(f'--max-size: "{text}" is not a size; write it as 500MB or 1.5GB')
     return int(float(found[1]) * scale)
+
+
+def _check_count(name: str, value: object, least: int) -> None:
+    if value is not None and (type(value) is not int or value < least):
+        raise InputError(f"{name}: {value!r} cannot be used; give a whole number from {least} up")
 
 
 def _check_choice(name: str, value: object, choices: Any) -> None:

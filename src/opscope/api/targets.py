@@ -1,6 +1,8 @@
 """Records a command's TARGET: a program, or a Hugging Face model."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +25,8 @@ from opscope.store.leftovers import finish_dead_ranks
 from opscope.store.run import RunFolder
 
 Target = Program | ModelRequest
+# What a profile of a --model measures, unless it is told.
+_FORWARD_CALLS, _GENERATIONS = 5, 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ def record(target: Target, out: Path | None, options: Options, force: bool) -> R
 
 def _record_program(program: Program, out: Path | None, options: Options, force: bool) -> Recorded:
     program.check()
+    if options.rounds is not None:
+        raise InputError("--rounds counts the calls of a --model; a script makes its own")
     check_options(options)
     if overruled := options.overruled():
         say(overruled)
@@ -78,6 +84,8 @@ def _record_model(
     if request.generate and options.settings().backward:
         raise InputError("--generate computes no gradients; leave out either it or --backward")
     check_free(out, force)
+    if options.kind == "profile":
+        return _profile_model(request, out, options, force)
 
     import torch
 
@@ -102,6 +110,35 @@ def _record_model(
                     loaded.model.zero_grad()
     code = 2 if session.unmatched and options.config is None else 0
     return Recorded(session.recording.folder, f"{request.name} on {loaded.description}", code)
+
+
+def _profile_model(
+    request: ModelRequest, out: Path | None, options: Options, force: bool
+) -> Recorded:
+    import torch
+
+    from opscope.api.profiling import profiling
+    from opscope.api.sample_loss import sample_loss
+    from opscope.inputs.hub import load
+
+    loaded = load(request)
+    usual = _GENERATIONS if request.generate else _FORWARD_CALLS
+    calls = options.rounds or max(len(loaded.batches), usual)
+    measured = list(itertools.islice(itertools.cycle(loaded.batches), calls))
+    # A generation is as many rounds as it has tokens.
+    warm_ups = math.ceil(
+        (1 if options.warm_up is None else options.warm_up) / (request.generate or 1)
+    )
+    with profiling(loaded.model, out, options, force, label=request.name) as session:
+        for batch in _with_progress([measured[0]] * warm_ups + measured):
+            with torch.set_grad_enabled(options.settings().backward):
+                result = loaded.run(batch)
+                if torch.is_grad_enabled():
+                    sample_loss(result).backward()
+                    loaded.model.zero_grad()
+            del result  # Or the next round would start with this one's memory.
+    title = f"{request.name} on {loaded.description}"
+    return Recorded(session.recording.folder, title, 2 if session.unmatched else 0)
 
 
 def _with_progress(batches: Sequence[Any]) -> Iterable[Any]:

@@ -135,12 +135,18 @@ class KernelMode(ObservingMode):
         # Inside an op that autocast has handled, it is off.
         self._autocast_keys = AUTOCAST_KEYS
 
+    def turn_on(self) -> None:
+        push_mode(self)
+
+    def turn_off(self) -> None:
+        pop_mode()
+
     def __torch_dispatch__(
         self, func: Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kernel = _kernels.get(id(func)) or _describe(func)
         kwargs = kwargs or {}
-        if kernel.decomposition is not None and not types and not _any_nested(args):
+        if kernel.decomposition is not None and self._can_decompose(types, args):
             return self._decompose(kernel, args, kwargs)
 
         run = kernel.run
@@ -164,7 +170,7 @@ class KernelMode(ObservingMode):
                 f"torch may compute {kernel.name}, or its gradient, another way while kernels are "
                 'watched, and its last bits may differ; depth "module" changes nothing'
             )
-        op = _kernel_op(module, kernel)
+        op = kernel_op(module, kernel.name)
         try:
             observer.enter_kernel(op, kernel, args, kwargs)
         except Exception as fault:
@@ -181,6 +187,10 @@ class KernelMode(ObservingMode):
             op.round.fail(fault)
         return result
 
+    @staticmethod
+    def _can_decompose(types: Sequence[type], args: Args) -> bool:
+        return not types and not _any_nested(args)
+
     def _decompose(self, kernel: Kernel, args: Args, kwargs: Kwargs) -> Any:
         # Autograd normally turns `linear` into `t` and `addmm` before a mode sees it, but
         # inference_mode skips autograd. Doing it here gives kernels the same names under both.
@@ -196,8 +206,12 @@ class KernelMode(ObservingMode):
 
 never_compile(KernelMode.__torch_dispatch__, nor_callees=True)
 
+MakeMode = Callable[
+    [Positions, Callable[[str], None], Callable[[], Op | None] | None, Bystander | None], KernelMode
+]
 
-def _kernel_op(module: Op, kernel: Kernel) -> Op:
+
+def kernel_op(module: Op, name: str) -> Op:
     round, unit, phase = module.round, module.unit, module.phase
     if unit.id is None:
         position = round.loose_kernels
@@ -205,8 +219,8 @@ def _kernel_op(module: Op, kernel: Kernel) -> Op:
     else:
         position = module.kernels_run
         module.kernels_run += 1
-    call = round.next_call(phase, (unit, kernel.name))
-    return Op(round, unit, phase, call, module.execution, module, kernel.name, position)
+    call = round.next_call(phase, (unit, name))
+    return Op(round, unit, phase, call, module.execution, module, name, position)
 
 
 def _any_nested(args: Args) -> bool:

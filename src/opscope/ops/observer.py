@@ -22,6 +22,8 @@ class Observer:
 
     kernels = False
     backward = False
+    # With `backward`: whether it may want modules' gradients, and not only kernels.
+    gradients = True
     # Set by an observer that has the tracker to itself, in order to make the calls of modules.
     steers = False
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from opscope.ops.backward import BackwardPass
 from opscope.ops.boundaries import end_waiting_rounds
-from opscope.ops.dispatch import Bystander, KernelMode, tell
+from opscope.ops.dispatch import Bystander, MakeMode, tell
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.patch import Function
 from opscope.ops.position import Positions
@@ -14,14 +14,15 @@ from opscope.ops.trails import Trails
 from opscope.torch_private import (
     is_capturing_graph,
     never_compile,
-    pop_mode,
-    push_mode,
     running_node,
 )
 
 
 class Passes:
-    def __init__(self, positions: Positions, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, positions: Positions, notice: Callable[[str], None], make_mode: MakeMode
+    ) -> None:
+        self._make_mode = make_mode
         self.trails = Trails()
         self.bystander: Bystander | None = None
         self._positions, self._notice = positions, notice
@@ -68,15 +69,16 @@ class Passes:
         builds_graph = args[3] if len(args) > 3 else kwargs.get("create_graph", False)
         running = BackwardPass(self.trails.nearest_first(), builds_graph)
         self._by_caller[threading.get_ident()] = running
-        needs_mode = running.watches_kernels and not self._positions.here.is_watched
-        if needs_mode:
+        mode = None
+        if running.watches_kernels and not self._positions.here.is_watched:
             holder = running.holder_of_kernel
-            push_mode(KernelMode(self._positions, self._notice, holder, self.bystander))
+            mode = self._make_mode(self._positions, self._notice, holder, self.bystander)
+            mode.turn_on()
         try:
             return inner(*args, **kwargs)
         finally:
-            if needs_mode:
-                pop_mode()
+            if mode is not None:
+                mode.turn_off()
             running.finish()
             del self._by_caller[threading.get_ident()]
             for round in running.touched:

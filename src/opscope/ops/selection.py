@@ -33,8 +33,8 @@ class Selection:
             or bool(ids and ids - {unit.id for unit in units})
         )
 
-    def may_take(self, unit: Unit) -> bool:
-        return bool(self._candidates_for(unit, None))
+    def may_take(self, unit: Unit, kernel: str | None = None) -> bool:
+        return bool(self._candidates_for(unit, kernel))
 
     def takes(self, op: Op) -> bool:
         if self._takes_all:

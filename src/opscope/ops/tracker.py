@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from opscope.ops.arguments import Contents, module_inputs, outputs
 from opscope.ops.boundaries import round_being_helped, round_of_call
-from opscope.ops.dispatch import Bystander, KernelMode
+from opscope.ops.dispatch import Bystander, KernelMode, MakeMode
 from opscope.ops.gradients import Border, Tap
 from opscope.ops.identity import path_name
 from opscope.ops.observer import Subscriber
@@ -30,8 +30,6 @@ from opscope.torch_private import (
     compiler_callback,
     is_capturing_graph,
     never_compile,
-    pop_mode,
-    push_mode,
     remove_mode,
     run_while_compiling,
     running_node,
@@ -41,11 +39,14 @@ _COMPILED = "runs compiled, as it would without opscope, so the ops inside it ar
 
 
 class Tracker:
-    def __init__(self, roots: Roots, subscribers: Sequence[Subscriber]) -> None:
+    def __init__(
+        self, roots: Roots, subscribers: Sequence[Subscriber], make_mode: MakeMode = KernelMode
+    ) -> None:
+        self._make_mode = make_mode
         self._roots = roots
         self._subscribers = subscribers
         self._positions = Positions()
-        self._passes = Passes(self._positions, self._notice)
+        self._passes = Passes(self._positions, self._notice, make_mode)
         self._patches: list[Patch] = []
         self._inner: Function = nn.Module.__call__
         self._lasting_mode: KernelMode | None = None
@@ -59,9 +60,9 @@ class Tracker:
     def watch_outside(self, bystander: Bystander) -> None:
         """Until `detach`, also show the kernels that this thread runs outside any model."""
         self._passes.bystander, holder = bystander, self._passes.holder_of_kernel
-        self._lasting_mode = KernelMode(self._positions, self._notice, holder, bystander)
+        self._lasting_mode = self._make_mode(self._positions, self._notice, holder, bystander)
         self._positions.here.is_watched = True
-        push_mode(self._lasting_mode)
+        self._lasting_mode.turn_on()
 
     def detach(self) -> None:
         if self._lasting_mode is not None:
@@ -117,15 +118,16 @@ class Tracker:
 
         result = None
         here.round = round
-        watch_kernels &= not here.is_watched
-        if watch_kernels:
-            push_mode(KernelMode(self._positions, self._notice))
+        mode = None
+        if watch_kernels and not here.is_watched:
+            mode = self._make_mode(self._positions, self._notice, None, None)
+            mode.turn_on()
         try:
             result = self._call_any(here, round, module, args, kwargs)
             return result
         finally:
-            if watch_kernels:
-                pop_mode()
+            if mode is not None:
+                mode.turn_off()
             here.round = here.marks = None
             if here.phase == "forward" and not here.is_helper:
                 self._leave(round, result)
@@ -227,7 +229,7 @@ class Tracker:
             if here.marks is not None and round.trail is not None:
                 here.marks.mark(unit)
                 round.trail.executions.setdefault(unit, execution)
-                if observer.backward and torch.is_grad_enabled():
+                if observer.backward and observer.gradients and torch.is_grad_enabled():
                     border = Border(module_inputs(unit, args, kwargs).tensors)
         except Exception as fault:
             round.fail(fault)

@@ -15,9 +15,10 @@ from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.round import Round
 from opscope.ops.selector import device_number
 from opscope.ops.source import caller_source
+from opscope.ops.stages import continues_sequence
 from opscope.ops.unit import Unit
 from opscope.store.schema import SCHEMAS
-from opscope.torch_private import is_end_of_recomputation, unobserved
+from opscope.torch_private import is_end_of_recomputation
 from opscope.values.kernel_recorder import KernelRecorder
 from opscope.values.ownership import parameters_of
 from opscope.values.plan import Plan
@@ -50,7 +51,7 @@ class RoundRecorder(Observer):
         }
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        if op.unit is self._root and self._round_row and _continues_sequence(op.unit, args, kwargs):
+        if op.unit is self._root and self._round_row and continues_sequence(op.unit, args, kwargs):
             self._round_row["stage"] = "decode"
         if not self._plan.takes(op):
             return
@@ -114,22 +115,3 @@ class RoundRecorder(Observer):
             # Bound directly, since there are thousands of kernels to a round.
             self.enter_kernel = recorder.enter  # type: ignore[method-assign]
             self.exit_kernel = recorder.exit  # type: ignore[method-assign]
-
-
-def _continues_sequence(root: Unit, args: Args, kwargs: Kwargs) -> bool:
-    """Say whether the root is given a KV cache that holds tokens, and so is decoding."""
-    inputs = module_inputs(root, args, kwargs)
-    if inputs.caches:
-        return any(_holds_tokens(cache) for _, cache in inputs.caches)
-    return any(
-        ("past" in key or "cache" in key) and tensor.is_floating_point() and tensor.numel()
-        for key, tensor in inputs.tensors
-    )
-
-
-def _holds_tokens(cache: Any) -> bool:
-    try:
-        with unobserved():
-            return bool(cache.get_seq_length() > 0)
-    except (ValueError, IndexError, AttributeError):  # A recurrent model's cache has no length.
-        return bool(getattr(cache, "has_previous_state", lambda: False)())
