@@ -12,7 +12,6 @@ import pytest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 
 
 def llama_program(name):
@@ -77,9 +76,11 @@ def write_gguf(folder, file, kind="F32", damage=None, **settings):
 
     config = json.loads((Path(folder) / "config.json").read_text())
     config |= (config.get("rope_parameters") or {}) | settings
-    architecture = _ARCHITECTURES[config["model_type"]]
+    architecture = config["model_type"].replace("mistral", "llama")
     writer = gguf.GGUFWriter(file, architecture)
     _add_sizes(writer, config)
+    if architecture == "granite":
+        writer.add_logit_scale(1.0)
     _add_tokenizer(writer, Path(folder), config)
 
     number = next(n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)

@@ -32,7 +32,8 @@ class Slot(NamedTuple):
     shape: tuple[int, ...]
     # The size of the heads whose channels are to be put in Hugging Face's order, or 0.
     head_size: int = 0
-    is_token_ids: bool = False
+    # Tokens and positions, which PyTorch has as int64.
+    is_index: bool = False
 
 
 @dataclass(eq=False)
@@ -110,6 +111,9 @@ class Outline:
         if self.tokens is not None and self.tokens in sources:
             key = key if unit.parent else "input_ids"
             yield Slot("input", key, self.tokens, self.tensors[self.tokens].shape(2), 0, True)
+            if unit.parent is None and self.is_llama and self.positions is not None:
+                shape = self.tensors[self.positions].shape(2)
+                yield Slot("input", "position_ids", self.positions, shape, 0, True)
         elif given := [s for s in sources if s < call.first]:
             yield Slot("input", key, given[0], self._activation_shape(unit, given[0]))
 

@@ -91,10 +91,10 @@ class RoundRows:
     def _form(self, slot: Slot) -> Form:
         is_weight = slot.tensor in self._outline.weights
         name = self._outline.tensors[slot.tensor].name if is_weight else slot.tensor
-        return name, slot.head_size, slot.is_token_ids
+        return name, slot.head_size, slot.is_index
 
     def _dtype(self, slot: Slot) -> str:
-        return "int64" if slot.is_token_ids else self._outline.tensors[slot.tensor].dtype
+        return "int64" if slot.is_index else self._outline.tensors[slot.tensor].dtype
 
     def take(
         self, index: int, data: NDArray[np.uint8], payloads: PayloadWriter, stores_values: bool
@@ -105,7 +105,7 @@ class RoundRows:
             reading = self._by_summary.get((summary, dtype))
             if reading is None:
                 # Tokens are always stored: a diff needs them to align the runs.
-                is_stored = stores_values or slot.is_token_ids
+                is_stored = stores_values or slot.is_index
                 payload = payloads.add(values.data, dtype, slot.shape) if is_stored else None
                 reading = self._by_summary[summary, dtype] = Reading(summary, payload)
             (self._weights if index in self._outline.weights else self._readings)[form] = reading
@@ -169,7 +169,7 @@ class RoundRows:
 
 
 def _in_form(data: NDArray[np.uint8], slot: Slot) -> NDArray[Any]:
-    if slot.is_token_ids:
+    if slot.is_index:
         return data.view(np.int32).astype(np.int64).view(np.uint8)
     if not slot.head_size:
         return data
