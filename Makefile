@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers
+LLAMA := .venv-llama
+LLAMA_BUILD := 9222
 DEMO_MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
 
-.PHONY: setup demo test lint bench conformance
+.PHONY: llama setup demo test lint bench conformance
 
 setup: .venv/built
 
@@ -14,7 +16,7 @@ setup: .venv/built
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
 	touch $@
 
-.venv/built: .venv/installed pyproject.toml $(wildcard native/*)
+.venv/built: .venv/installed pyproject.toml $(wildcard native/* native/ggml/*)
 	$(BIN)/pip install --quiet --no-deps --editable .
 	touch $@
 
@@ -43,7 +45,20 @@ $(PEERS)/installed: benchmarks/requirements-peers.txt requirements-dev.txt
 conformance: setup $(PEERS)/installed
 	OPSCOPE_MSPROBE=$(CURDIR)/$(PEERS)/bin/msprobe $(BIN)/pytest tests/formats -k msprobe
 
-bench: setup $(PEERS)/installed
+# Where there is no llama.cpp to be had, its tests skip.
+llama:
+	@if [ -x $(LLAMA)/bin/llama-completion ]; then :; \
+	elif ! command -v micromamba >/dev/null; then \
+		echo "micromamba is not installed, so the tests of llama.cpp will skip"; \
+	else \
+		create() { micromamba create --quiet --yes --prefix "$(CURDIR)/$(LLAMA)" \
+			--override-channels --channel conda-forge "$$1"; }; \
+		create 'llama.cpp=$(LLAMA_BUILD)=cpu*' || create 'llama.cpp >=$(LLAMA_BUILD) cpu*' || \
+		echo "conda-forge gave no llama.cpp for this machine, so its tests will skip"; \
+	fi
+
+bench: setup llama $(PEERS)/installed
 	$(BIN)/python benchmarks/statistics_kernel.py
 	$(BIN)/python benchmarks/dump_overhead.py --peers $(PEERS)/bin/python
 	$(BIN)/python benchmarks/dump_memory.py
+	$(BIN)/python benchmarks/profile_llama.py
