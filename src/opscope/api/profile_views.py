@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from opscope.errors import InputError, closest
-from opscope.ops.identity import path_name
+from opscope.ops.identity import ROOT_NAME, path_name
 from opscope.report.profile_diffs import ProfileDiff, describe_changes, render_changes
 from opscope.report.profile_scaling import render_scaling
 from opscope.report.profile_table import table_lines
@@ -18,7 +18,7 @@ from opscope.report.profiles import render_summary
 from opscope.report.text import next_command, short_path
 from opscope.store.folder import sweep_runs
 from opscope.store.run import RunFolder
-from opscope.timing.choice import Wanted
+from opscope.timing.choice import BEYOND_THE_MODEL, Wanted
 from opscope.timing.nodes import node_tables
 from opscope.timing.passes import Pass
 from opscope.timing.scaling import scaling_of
@@ -92,8 +92,9 @@ def _next(summary: Summary, wanted: Wanted, view: str | None) -> list[str]:
     only = [selector.text for selector in wanted.only]
     if view and not only:
         name = main.by[view][0].name
-        # A container's own kernels, and not all that runs inside it.
-        only = [f"*/{name}" if view == "kind" else f"{name}/*" if view == "module" else name]
+        # Of a module, just its own kernels, as in its row.
+        is_module = (view == "module" or name == ROOT_NAME) and name not in BEYOND_THE_MODEL
+        only = [f"*/{name}" if view == "kind" else f"{name}/*" if is_module else name]
     narrowed = itertools.chain.from_iterable(("--only", text) for text in only)
     return [next_command("show", folder, "--by", "op" if view else "module", *narrowed)]
 

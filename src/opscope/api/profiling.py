@@ -16,7 +16,9 @@ from opscope.ops.selection import Selection
 from opscope.ops.tracker import Tracker
 from opscope.store.budget import DEFAULT_MAX_BYTES
 from opscope.store.folder import create_run
+from opscope.store.launch import current_launch
 from opscope.store.recording import Recording
+from opscope.timing.machine import store_peaks
 from opscope.timing.pytorch.mode import TimingMode
 from opscope.timing.pytorch.profiler import Profiler
 
@@ -54,6 +56,8 @@ def profile(
     )
     with profiling(model, out, options, force) as session:
         yield session.recording.folder
+    if not current_launch().rank:
+        store_peaks(session.recording.folder)
 
 
 class ProfileSession:

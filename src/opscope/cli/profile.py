@@ -60,7 +60,6 @@ def profile(
     from opscope.api.options import Options
     from opscope.api.profile_exports import check_file, export_markdown
     from opscope.api.profile_views import parse_view, view_of
-    from opscope.api.programs import Program
     from opscope.api.sweeping import parse_threads, record_sweep
     from opscope.api.targets import Recorded, record
     from opscope.store.run import RunFolder
@@ -81,10 +80,9 @@ def profile(
             trust_remote_code=trust_remote_code,
         )
         view, counts = parse_view(by), [] if threads is None else parse_threads(threads)
-        if isinstance(chosen, Program | Executable) and rounds is not None:
-            raise InputError("--rounds is for --model; a program runs as often as it chooses")
-        if isinstance(chosen, Executable) and (backward or root is not None):
-            raise InputError(f"--{'backward' if backward else 'root'} is for PyTorch; leave it out")
+        for name, value in {"rounds": rounds, "backward": backward, "root": root}.items():
+            if value and isinstance(chosen, Executable):
+                raise InputError(f"--{name} is for PyTorch, not {chosen.words[0]}; leave it out")
         if table is not None:
             check_file(table, force)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from opscope.messages import counted, printable, size_text
 from opscope.report.text import short_path, table
+from opscope.timing.choice import BEYOND_THE_MODEL
 from opscope.timing.summary import Row, SectionSummary, Summary
 
 NOUNS = {"kind": "op kind", "layer": "layer", "module": "module", "op": "op"}
@@ -15,7 +16,7 @@ _PARTS = {
     "inner": "inner_wait_ns",
     "unseen": "unseen_ns",
 }
-_OVERVIEW_ROWS = {"kind": 6, "layer": 4, "thread": 4}
+_OVERVIEW_ROWS = {"kind": 5, "layer": 4, "thread": 4}
 
 
 def time_text(time_ns: float) -> str:
@@ -52,16 +53,15 @@ def _headline(main: SectionSummary, summary: Summary) -> list[str]:
     first = f"{main.name.capitalize()} takes {time_text(main.round_ns)} a round{threads}{speed}"
     if summary.is_partial:
         first += f", the chosen ops {time_text(ops.time_ns)} of it"
-    tops = [f"{rows[0].name} {rows[0].share:.0%}" for rows in main.by.values()]
+    kind, layer = (
+        f"{main.by[by][0].name} ({main.by[by][0].share:.0%})" for by in ("kind", "layer")
+    )
     waits_ns = ops.wake_up_ns + ops.barrier_ns + ops.inner_wait_ns
     shares = {"parallel work": ops.work_ns, "serial": ops.serial_ns, "waiting": waits_ns}
     shares["with threads unseen"] = ops.unseen_ns
     split = [f"{ns / max(ops.time_ns, 1):.0%} {name}" for name, ns in shares.items() if ns]
-    second = [
-        f"Slowest: {', '.join(dict.fromkeys(tops[:2]))}." if tops else "",
-        f"Ops' time is {', '.join(split)}." if split else "",
-    ]
-    return [printable(f"{first}."), printable(" ".join(filter(None, second)))]
+    lines = [f"{first}.", f"Slowest op kind: {kind}. Slowest layer: {layer}."]
+    return [*map(printable, lines), *([f"The ops' time is {', '.join(split)}."] if split else [])]
 
 
 def _sections_table(summary: Summary) -> list[str]:
@@ -152,6 +152,12 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
         )
     if others := ", ".join(map(str, main.other_thread_counts)):
         notes.append(f"Some rounds had other thread counts ({others}); --threads compares them.")
+    for section in summary.sections:
+        beyond = (row for row in section.by["layer"] if row.name in BEYOND_THE_MODEL)
+        if said := [f"{time_text(r.time_ns)} in {r.name}" for r in beyond if r.share >= 0.01]:
+            notes.append(
+                f"{section.name.capitalize()} includes {' and '.join(said)}, beyond the model."
+            )
     if main.fused or main.skipped:
         notes.append(
             f"Nodes with no time a round: {main.fused:,.0f} fused, {main.skipped:,.0f} skipped."

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from opscope.errors import InputError, closest
@@ -14,7 +15,14 @@ from opscope.ops.identity import path_name, place_name
 from opscope.ops.selector import Selector
 from opscope.ops.unit import Unit, units_from
 from opscope.store.run import RunFolder
-from opscope.timing.columns import distinct, mapped
+from opscope.timing.columns import Integers, distinct, integers, mapped
+
+# The layers of the kernels that PyTorch ran in no module. They have the root's path.
+BEYOND_THE_MODEL = ("(outside)", "(optimizer)")
+
+
+def layer_name(layer: str | None) -> str:
+    return layer if layer in BEYOND_THE_MODEL else path_name(layer or "")
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Choice:
         self._placed: set[Selector] = set()
         self._matched: set[Selector] = set()
         self._takes_place = functools.cache(self._matches_place)
+        self._ops_in = functools.cache(self._find_ops_in)
 
     def mask(self, rank: int, rows: pa.RecordBatch) -> NDArray[np.bool_]:
         places, codes = distinct(rows["path"], rows["kernel"])
@@ -55,9 +64,13 @@ class Choice:
                 return selector.matches_moment(phase, round, call, rank)
 
             placed = np.array([self._takes_place(selector, rank, *place) for place in places])
+            placed = placed[codes]
+            if selector.path in BEYOND_THE_MODEL:
+                placed = np.isin(integers(rows["op"]), self._ops_in(selector.path, rank))
+                placed &= mapped(lambda kernel: selector.kernel in (None, kernel), rows["kernel"])
             calls = rows["call"] if selector.calls else np.zeros(len(rows), np.int64)
             found: NDArray[np.bool_]
-            found = placed[codes] & mapped(at_moment, rows["phase"], rows["round"], calls)
+            found = placed & mapped(at_moment, rows["phase"], rows["round"], calls)
             self._placed.update([selector] if placed.any() else [])
             self._matched.update([selector] if found.any() else [])
             return found
@@ -98,6 +111,11 @@ class Choice:
             return True
         # The rows do not say in which call of a module a kernel ran.
         return not selector.calls and any(selector.matches_place(u, None) for u in unit.lineage())
+
+    def _find_ops_in(self, layer: str, rank: int) -> Integers:
+        batches = self._store.batches("spans", rank, ("op", "layer"))
+        found = (integers(b.filter(pc.equal(b["layer"], layer))["op"]) for b in batches)
+        return np.concatenate([np.zeros(0, np.int64), *found])
 
     def _unit(self, rank: int, path: str) -> Unit:
         if rank not in self._units:

@@ -34,7 +34,7 @@ class Ledger:
         self.reader = reader
         self.parts: dict[Part, int] = {}
         self.lines: dict[Line, int] = {}
-        self.layers: dict[int, str] = {}  # by place
+        self.layers: dict[int, str | None] = {}  # by line
         self.threads: dict[tuple[int, int, int], int] = {}  # by part, rank and thread
         self.by_line, self.by_pass, self.by_thread = Sums(), Sums(), Sums()
         self.unseen_ns: dict[tuple[int, str], float] = defaultdict(float)  # by part and back end
@@ -73,8 +73,9 @@ class Ledger:
         # One more than the bytes, so that 0 can stand for unknown.
         self.by_line.keep_highest(line, "memory", _memory(chunk) + 1)
 
-        for place, layer in distinct(chunk.place, rows["layer"])[0]:
-            self.layers.setdefault(place, self.reader.places[place][0] if layer is None else layer)
+        if len(self.layers) < len(self.lines):
+            for number, layer in distinct(line, rows["layer"])[0]:
+                self.layers.setdefault(number, layer)
         if unseen_ns.any():
             self.by_line.add(line, on_device=unseen_ns * mapped(is_device, rows["backend"]))
             backends, codes = distinct(part, rows["backend"])

@@ -1,5 +1,6 @@
 """Prefill, decode, forward and backward, each with its ops grouped as the reader asks."""
 
+import functools
 import re
 from collections import Counter
 from typing import Literal, NamedTuple, get_args
@@ -8,9 +9,9 @@ import numpy as np
 
 from opscope.ops.identity import PHASES, path_name, place_name
 from opscope.store.run import RunFolder
-from opscope.timing.choice import Wanted
+from opscope.timing.choice import BEYOND_THE_MODEL, Wanted, layer_name
 from opscope.timing.columns import Integers, Numbers
-from opscope.timing.ledger import LAST_CALL, Ledger
+from opscope.timing.ledger import LAST_CALL, Ledger, Line
 from opscope.timing.passes import Part
 from opscope.timing.reader import Reader
 
@@ -85,38 +86,17 @@ class Section:
         return np.stack([np.bincount(group, times, count) for times in by_round], axis=1)
 
     def _names(self, by: Grouping | None) -> list[str]:
-        lines = self._lines
-        repeated = {line.place for line in lines if line.call}
-        names = {place: self._name(place, by) for place in {line.place for line in lines}}
-        if by != "op":
-            return [names[line.place] for line in lines]
-        return [
-            f"{names[place]}#{call}{'-' * (call == LAST_CALL)}"
-            if place in repeated
-            else names[place]
-            for _, place, call in lines
-        ]
+        ledger = self.ledger
+        repeated = {line.place for line in self._lines if line.call}
 
-    def _name(self, place: int, by: Grouping | None) -> str:
-        path, kernel = self.ledger.reader.places[place]
-        match by:
-            case "kind":
-                return kernel or "module"
-            case "layer":
-                return path_name(self.ledger.layers.get(place, path))
-            case "module":
-                return self._across_blocks(path, self.ledger.layers.get(place, path))
-            case "op":
-                return place_name(path, kernel)
-        return "all ops"
+        def name(line: Line) -> str:
+            place = ledger.reader.places[line.place]
+            found = _group_name(by, *place, ledger.layers.get(ledger.lines[line]))
+            if by != "op" or line.place not in repeated:
+                return found
+            return f"{found}#{line.call}{'-' * (line.call == LAST_CALL)}"
 
-    @staticmethod
-    def _across_blocks(path: str, layer: str) -> str:
-        """Return `layers.*.mlp` for `layers.3.mlp`: a selector for that module in every block."""
-        name, block = path_name(path), path_name(layer)
-        if not name.startswith(block):
-            return name
-        return re.sub(r"(?<=\.)[0-9]+$", "*", block) + name.removeprefix(block)
+        return list(map(name, self._lines))
 
 
 class Profile:
@@ -145,3 +125,23 @@ def _passes_with_ops(ledger: Ledger, part: Part) -> list[int]:
 def _order(part: Part) -> tuple[bool, str, int]:
     position = PHASES.index(part.phase) if part.phase in PHASES else len(PHASES)
     return part.stage != "prefill", part.stage, position
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _group_name(by: Grouping | None, path: str, kernel: str | None, layer: str | None) -> str:
+    block = layer_name(path if layer is None else layer)
+    match by:
+        case "kind":
+            return kernel or "module"
+        case "layer":
+            return block
+        case "module" if block in BEYOND_THE_MODEL:
+            return block
+        case "module" if (name := path_name(path)).startswith(block):
+            # `layers.*.mlp` for `layers.3.mlp`: a selector for that module in every block.
+            return re.sub(r"(?<=\.)[0-9]+$", "*", block) + name.removeprefix(block)
+        case "module":
+            return path_name(path)
+        case "op":
+            return place_name(path, kernel)
+    return "all ops"

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from opscope.formats.perfetto import Slices, Track
-from opscope.ops.identity import path_name
 from opscope.store.run import RunFolder
 from opscope.timing import regions
+from opscope.timing.choice import layer_name
 from opscope.timing.columns import Integers, integers, mapped, mapped_text
 from opscope.timing.ledger import is_device
 from opscope.timing.nodes import TENSOR_COLUMNS, dims_text, op_names, types_text
@@ -71,7 +71,7 @@ class _RankTimeline:
         order = np.lexsort((integers(chunk.rows["start_ns"]), track))
         rows, pass_, track = chunk.rows.take(order), chunk.pass_[order], track[order]
         start, end = integers(rows["start_ns"]), integers(rows["end_ns"])
-        layer = mapped_text(lambda path: path_name(path or ""), rows["layer"])
+        layer = mapped_text(layer_name, rows["layer"])
 
         # A round or a layer is drawn around each stretch of its ops, so that the slices nest.
         is_new = (np.diff(track, prepend=-1) != 0) | (np.diff(pass_, prepend=-1) != 0)
