@@ -13,7 +13,8 @@ static struct gap gap_at(const struct round *round, const struct lane *lane, int
                          int first_node, int end_node) {
     int next = index;
     while (next < lane->count && lane->stretches[next].node < 0) next++;
-    if (next < lane->count) return (struct gap){first_node, lane->stretches[next].node, next - index};
+    if (next < lane->count)
+        return (struct gap){first_node, lane->stretches[next].node, next - index};
     /* After views, the barrier that ends the graph closes no node. */
     bool has_spare = is_view(round->nodes[end_node - 1]);
     return (struct gap){first_node, end_node, next - index - has_spare};
@@ -68,7 +69,8 @@ void book_lane(struct round *round, const struct lane *lane, int end_node, int64
             struct gap gap = gap_at(round, lane, index, next_node, end_node);
             node = owner_in(round, gap);
             if (node < 0) { /* The thread was still waiting to get on from the node before. */
-                if (previous < round->sample_count) round->samples[previous].end_ns = stretch->end_ns;
+                if (previous < round->sample_count)
+                    round->samples[previous].end_ns = stretch->end_ns;
                 continue;
             }
             state = is_empty(round->nodes[node]) ? RAN : UNEXPLAINED;

@@ -64,9 +64,8 @@ static void join(struct team *team, int thread) {
     if (!lane) return;
     lane->is_closed = true;
     me.lane = lane;
-    int count = team->thread_count;
-    while (count <= thread && !atomic_compare_exchange_weak(&team->thread_count, &count, thread + 1))
-        continue;
+    for (int count = team->thread_count; count <= thread;)
+        atomic_compare_exchange_weak(&team->thread_count, &count, thread + 1);
 }
 
 /* A worker is told nothing of its graph, of which there may be several, but its node. */

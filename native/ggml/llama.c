@@ -44,7 +44,7 @@ static bool is_first_token(llama_context *context, const struct batch *batch) {
     if (batch->pos) return batch->pos[0] == 0;
     OPTIONAL(memory_of, "llama_get_memory");
     OPTIONAL(last_position, "llama_memory_seq_pos_max");
-    /* The program's own number for a sequence may be out of range, which llama.cpp has yet to see. */
+    /* Only sequence 0 is safe to ask about: llama.cpp has yet to check the batch's own numbers. */
     return memory_of && last_position && !batch->seq_id && last_position(memory_of(context), 0) < 0;
 }
 

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from gguf_models import llama_program
 
 import opscope
-from gguf_models import llama_program
 
 PROGRAM = Path(__file__).with_name("ggml_program.py")
 MOST_OF_THE_WAIT_NS = 100_000_000

@@ -12,9 +12,9 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+from gguf_models import llama_program, tiny_llama, write_gguf
 
 import opscope
-from gguf_models import llama_program, tiny_llama, write_gguf
 
 # The tokenizer has a token for each of these letters. From 32 on, products go to BLAS.
 PROMPT = "abcd" * 10
@@ -64,7 +64,7 @@ def cells_of(text):
 
 
 def hiding(symbol, folder):
-    """Return the start of a command under which ggml-cpu calls its own `symbol`, whatever is preloaded."""
+    """Return a launcher under which ggml-cpu calls its own `symbol`, whatever is preloaded."""
     original = Path(llama_program("llama-completion")).resolve().parents[1] / "lib/libggml-cpu.so"
     listed = plain(["readelf", "-W", "--dyn-syms", "--sections", original]).stdout
     found = re.search(rf"(\d+):.* {symbol}$", listed, re.MULTILINE)

@@ -92,7 +92,7 @@ def _takes_threads(word: str) -> bool:
     if file is None:
         return False
     has_flag = mentions(Path(file), b"--threads") and mentions(Path(file), b"libllama")
-    return has_flag or mentions(Path(file), b"libllama-common")
+    return has_flag or mentions(Path(file), b"libllama-")  # which parses the flags for it
 
 
 def _ending(target: Executable, code: int) -> str | None:
