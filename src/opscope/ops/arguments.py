@@ -87,7 +87,8 @@ class Contents:
 
 @functools.cache
 def _is_cache(cls: type) -> bool:
-    return any(c.__name__ == "Cache" and c.__module__.startswith("transformers") for c in cls.mro())
+    bases = cls.__mro__
+    return any(c.__name__ == "Cache" and c.__module__.startswith("transformers") for c in bases)
 
 
 def _cache_parts(cache: Any, layer: int | None) -> Iterable[tuple[str, Any]]:

@@ -24,6 +24,8 @@ class Observer:
     backward = False
     # With `backward`: whether it may want modules' gradients, and not only kernels.
     gradients = True
+    # If not, it may be spared the calls of inner modules, whose ops then go uncounted.
+    modules = True
     # Set by an observer that has the tracker to itself, in order to make the calls of modules.
     steers = False
 

@@ -94,10 +94,18 @@ class Tracker:
                 return self._call_any(here, round, module, args, kwargs)
             if unit is here.wrapped:
                 return inner(module, *args, **kwargs)
-            if round.observer is None and here.phase == "forward":
+            observer, parent = round.observer, here.op
+            if observer is None and here.phase == "forward":
                 round.next_execution(unit)
                 return inner(module, *args, **kwargs)
-            return self._call_unit(here, round, unit, module, args, kwargs)
+            if not observer or observer.modules or not parent or here.marks or unit.compiled:
+                return self._call_unit(here, round, unit, module, args, kwargs)
+            # Only the kernels are watched, and all they need is a place.
+            here.op, parent.ran_submodule = Op(round, unit, here.phase, 0, 0, parent), True
+            try:
+                return inner(module, *args, **kwargs)
+            finally:
+                here.op = parent
 
         run_while_compiling(note_compiled)
         never_compile(note_compiled, nor_callees=True)

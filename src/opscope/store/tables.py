@@ -14,15 +14,19 @@ _BATCH_ROWS = 1 << 15
 
 
 class StreamWriter:
-    """The stream is what outlives a kill. Its Parquet twin grows beside it, in the background."""
+    """The stream is what outlives a kill. Its Parquet twin grows beside it, in the background.
 
-    def __init__(self, file: Path, schema: pa.Schema) -> None:
+    With `twin_at_close` it is written at the end instead, when it takes a core from no timed op.
+    """
+
+    def __init__(self, file: Path, schema: pa.Schema, twin_at_close: bool = False) -> None:
+        self._twin_at_close = twin_at_close
         file.parent.mkdir(exist_ok=True)
         self._file = file
         self._stream = file.open("wb", buffering=0)
         self.size_bytes = 0
         self.append(schema.serialize())
-        self.twin = ParquetTwin(file.with_suffix(".parquet"), schema)
+        self._twin = ParquetTwin(file.with_suffix(".parquet"), schema)
 
     def append(self, message: pa.Buffer) -> None:
         rest = memoryview(message)
@@ -30,14 +34,26 @@ class StreamWriter:
             rest = rest[self._stream.write(rest) :]
         self.size_bytes += message.size
 
+    def keep(self, batch: pa.RecordBatch) -> None:
+        """What was appended will not be cut back."""
+        if not self._twin_at_close:
+            self._twin.add(batch)
+
     def cut_back(self, size_bytes: int) -> None:
         self._stream.truncate(size_bytes)
         self.size_bytes = self._stream.seek(size_bytes)
 
     def close(self) -> None:
         self._stream.close()
+        if self._twin_at_close:
+            try:
+                with pa.OSFile(str(self._file)) as source:
+                    for batch in pa.ipc.open_stream(source):
+                        self._twin.add(batch)
+            except (pa.ArrowInvalid, OSError):
+                return
         # Without room for the twin, the stream stays, and reads just as well.
-        if self.twin.finish():
+        if self._twin.finish():
             self._file.unlink(missing_ok=True)
 
 

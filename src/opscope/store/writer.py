@@ -23,6 +23,7 @@ class RunWriter:
     def __init__(self, folder: Path, kind: str, max_bytes: int) -> None:
         self.folder = folder
         self.rank = claim_rank(folder, kind)
+        self._is_timed = kind == "profile"
         self.budget = Budget(max_bytes)
         self._streams: dict[str, StreamWriter] = {}
         self._record: dict[str, Any] = {
@@ -52,7 +53,7 @@ class RunWriter:
                 self._streams[name].cut_back(size_bytes)
             raise
         for name, batch in batches.items():
-            self._streams[name].twin.add(batch)
+            self._streams[name].keep(batch)
 
     def set_model(self, model: list[dict[str, Any]]) -> None:
         self._record["model"] = model
@@ -80,7 +81,7 @@ class RunWriter:
     def _stream(self, name: str) -> StreamWriter:
         if name not in self._streams:
             file = table_stem(self.folder, name, self.rank).with_suffix(".arrows")
-            self._streams[name] = StreamWriter(file, SCHEMAS[name])
+            self._streams[name] = StreamWriter(file, SCHEMAS[name], self._is_timed)
         return self._streams[name]
 
     def _save_record(self) -> None:

@@ -107,7 +107,7 @@ class Profiler:
                 self.uses_accelerator = True
                 self.plain_kernels.clear()
             self.outside.follow(round)
-            return RoundTimer(self, round)
+            return RoundTimer(self, round, counts_modules=bool(self._chooser.selectors))
         except Exception as fault:
             self.abort(fault)
             return None
@@ -163,11 +163,11 @@ class Profiler:
 
     def describe_model(self) -> None:
         """Put the model's tree in the run, unless it is there as it stands."""
-        units_are = [tree.version for tree in self._roots.trees], len(self._places.numbers)
-        if units_are != self._described:
+        versions = [tree.version for tree in self._roots.trees]
+        if versions != self._described:
             self.recording.set_model([unit.describe() for unit in self._roots.units()])
             self._chooser.selection.forget_places()
-            self._described = units_are
+            self._described = versions
 
     def _write(self, taken: native.Taken, calls: list[tuple[RoundTimer, int, int, int]]) -> None:
         rank, host = self.recording.writer().rank, self._sight.backend

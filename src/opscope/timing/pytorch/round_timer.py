@@ -2,8 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from datetime import UTC, datetime
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,8 +26,8 @@ class RoundTimer(Observer):
     kernels = backward = True
     gradients = False
 
-    def __init__(self, profiler: "Profiler", round: Round) -> None:
-        self._profiler = profiler
+    def __init__(self, profiler: "Profiler", round: Round, counts_modules: bool) -> None:
+        self._profiler, self.modules = profiler, counts_modules
         self.number, self.root = round.number, round.tree.root
         self.calls: defaultdict[Phase, CallCounter] = defaultdict(CallCounter)
         self.stretches: Counter[Phase] = Counter()
@@ -71,7 +70,7 @@ class RoundTimer(Observer):
             "stage": "decode" if is_decode else "prefill",
             "device": device_number(op.round.device_of(self.root)),
             "thread": threading.current_thread().name,
-            "time": datetime.now(UTC),
+            "time": time_ns() // 1000,  # Given a datetime, Arrow would search the disk for pytz.
         }
         settings = {
             "threads": torch.get_num_threads(),

@@ -1,6 +1,8 @@
 """Turns a tape into rows of `spans` and `timings`, a column at a time."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,13 +46,21 @@ class Places:
 
     def of(self, holders: list[Any]) -> Integers:
         numbers = self.numbers
-        found = [numbers.setdefault(holder.unit, len(numbers)) for holder in holders]
+        found = _numbered(map(attrgetter("unit"), holders), numbers)
         if len(numbers) > len(self.paths):
             self.paths = pa.array([unit.path for unit in numbers], pa.string())
             self.layers = pa.array(map(_layer_of, numbers), pa.string())
             self.path_numbers = self.paths.dictionary_encode().indices.to_numpy().astype(np.int64)
             self.outside = np.array([is_outside(unit) for unit in numbers])
-        return np.array(found, np.int64)
+        return found
+
+
+def _numbered(keys: Iterable[Any], numbers: dict[Any, int]) -> Integers:
+    """Number each key, adding the new ones to `numbers`, with no loop in Python over the rest."""
+    keys = list(keys)
+    for key in itertools.filterfalse(numbers.__contains__, keys):
+        numbers[key] = len(numbers)
+    return np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
 
 
 def _layer_of(unit: Unit) -> str:
@@ -70,8 +80,8 @@ class Sheet:
         self.kernel = signatures.kernels_of(self.events["signature"])
 
         numbers: dict[tuple[Any, Phase], int] = {}
-        keys = [(holder.round.observer, holder.phase) for holder in self._holders]
-        self._pass = np.array([numbers.setdefault(key, len(numbers)) for key in keys])[holder]
+        keys = map(attrgetter("round.observer", "phase"), self._holders)
+        self._pass = _numbered(keys, numbers)[holder]
         self._passes: list[tuple[RoundTimer, Phase]] = list(numbers)
         self.call, self._node = np.empty_like(holder), np.empty_like(holder)
         self._memory_bytes = self.events["peak_bytes"].copy()
@@ -89,10 +99,10 @@ class Sheet:
 
     def holder(self, index: int) -> Op:
         holder = self._holders[self.events["holder"][index]]
-        return holder.holder if isinstance(holder, OnDevice) else holder  # type: ignore[no-any-return]
+        return holder.holder if isinstance(holder, OnDevice) else holder
 
     def stretches(self) -> list[Stretch]:
-        """Cover the ops that ran in no forward call. Those that did add to their call's own time."""
+        """Cover the ops that ran in no forward call. The rest add to their call's own time."""
         start_ns, end_ns, own_ns = (self.events[name] for name in ("start_ns", "end_ns", "own_ns"))
         is_forward = np.array([phase == "forward" for _, phase in self._passes])[self._pass]
         outside = self._places.outside[self.place] & is_forward
@@ -101,7 +111,7 @@ class Sheet:
         cuts = [0, *(np.flatnonzero(is_new) + 1).tolist(), len(outside)]
 
         found = []
-        for first, last in zip(cuts, cuts[1:], strict=False):
+        for first, last in itertools.pairwise(cuts):
             timer, phase = self._passes[self._pass[first]]
             if phase == "forward" and not outside[first]:
                 timer.own_ns += int(own_ns[first:last].sum())
@@ -125,15 +135,15 @@ class Sheet:
         shared = self._signatures.rows_of(events["signature"])
         spans = dict(zip(shared.schema.names, shared.columns, strict=True)) | {
             "path": self._places.paths.take(place),
-            "phase": pa.array([phase for _, phase in self._passes]).take(pass_),
+            "phase": _texts([phase for _, phase in self._passes], pass_),
             "round": np.array([timer.number for timer, _ in self._passes])[pass_],
             "call": self.call[kept],
             "rank": zeros + rank,
             "op": events["number"],
             "node": self._node[kept],
             "layer": self._places.layers.take(place),
-            "state": pa.array(["ran"]).take(zeros),
-            "backend": pa.array([host, *self._devices]).take(backend),
+            "state": _texts(["ran"], zeros),
+            "backend": _texts([host, *self._devices], backend),
             "start_ns": events["start_ns"],
             "end_ns": events["end_ns"],
             "overhead_ns": zeros,
@@ -193,6 +203,12 @@ def stretch_rows(
         )
         timer.stretches[phase] += 1
     return pa.RecordBatch.from_pylist(rows, SCHEMAS["spans"])
+
+
+def _texts(texts: list[str], positions: Integers) -> pa.Array:
+    if len(texts) == 1:
+        return pa.repeat(pa.scalar(texts[0], pa.string()), len(positions))
+    return pa.array(texts, pa.string()).take(positions)
 
 
 def _nullable(values: Integers, is_valid: Mask) -> pa.Array:
