@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@ struct llama_batch {
     float *embd;
     int32_t *pos, *n_seq_id, **seq_id;
     int8_t *logits;
+    void *rest[6]; /* It is passed by value, so this carries any fields that a version adds. */
 };
 
 HOOK void ggml_backend_sched_set_eval_callback(ggml_sched *, ggml_eval_callback, void *data);
@@ -22,6 +24,8 @@ HOOK int ggml_backend_sched_graph_compute_async(ggml_sched *, ggml_cgraph *);
 HOOK void ggml_backend_sched_free(ggml_sched *);
 HOOK int32_t llama_decode(void *context, struct llama_batch);
 HOOK void llama_set_warmup(void *context, bool is_on);
+HOOK void llama_attach_threadpool(void *context, void *pool, void *batch_pool);
+HOOK void llama_memory_clear(void *memory, bool clears_data);
 
 enum { SEVERAL_SEQUENCES = -1 };
 
@@ -33,10 +37,26 @@ void llama_set_warmup(void *context, bool is_on) {
     REAL(llama_set_warmup)(context, is_on);
 }
 
+/* llama-bench does not announce its warm-up, which comes between attaching its threads and
+ * clearing the cache for the first repetition. */
+static bool is_bench(void) { return !strncmp(program_invocation_short_name, "llama-bench", 11); }
+
+void llama_attach_threadpool(void *context, void *pool, void *batch_pool) {
+    is_warming_up |= is_bench();
+    REAL(llama_attach_threadpool)(context, pool, batch_pool);
+}
+
+void llama_memory_clear(void *memory, bool clears_data) {
+    is_warming_up &= !is_bench();
+    REAL(llama_memory_clear)(memory, clears_data);
+}
+
 int32_t llama_decode(void *context, struct llama_batch batch) {
-    sequence = batch.seq_id && batch.n_tokens > 0 ? batch.seq_id[0][0] : 0;
-    for (int token = 1; batch.seq_id && token < batch.n_tokens; token++)
-        if (batch.seq_id[token][0] != sequence) sequence = SEVERAL_SEQUENCES;
+    sequence = 0;
+    for (int token = 0; batch.seq_id && token < batch.n_tokens && batch.seq_id[token]; token++) {
+        int own = batch.seq_id[token][0];
+        sequence = !token || own == sequence ? own : SEVERAL_SEQUENCES;
+    }
     return REAL(llama_decode)(context, batch);
 }
 
