@@ -10,6 +10,11 @@ import pytest
 from markdown_it import MarkdownIt
 from profiles import Builder, Op, even, model_ops
 
+from opscope.api.profile_exports import export_perfetto
+from opscope.store.run import RunFolder
+from opscope.timing.choice import Wanted
+from opscope.timing.reader import Reader
+
 DUMP = Path(__file__).parents[1] / "store" / "samples" / "v1"
 HEADER = (
     "| node idx | op name | proc (nsec) | sync (nsec) | total (nsec) "
@@ -106,6 +111,15 @@ def test_the_trace_has_a_track_a_thread_with_the_wait_on_the_right_one(cli, run,
         ("aten.mm", "work"): 50,
         ("aten.mm", "barrier wait"): 40,
     }
+
+
+def test_a_pass_that_another_interrupts_is_drawn_in_pieces(out):
+    builder = Builder(out)
+    for phase in ("forward", "backward", "forward"):
+        builder.round([Op("embed", "aten.add", serial=5, phase=phase)], number=0)
+    export_perfetto(Reader(RunFolder(builder.close()), Wanted()), out / "trace.json")
+    events = json.loads((out / "trace.json").read_text(), parse_float=Decimal)["traceEvents"]
+    assert [len(stack) for stack in check_nesting(events)] == [1, 2, 3] * 3
 
 
 def test_nothing_is_overwritten_or_half_written(cli, run, tmp_path):

@@ -199,6 +199,29 @@ def test_columns_that_a_run_lacks_read_as_null(run):
     assert (ops["flops_per_s"], parts(ops)) == (None, [150, 70, 10, 40, 0])
 
 
+def test_the_sample_of_version_1_opens():
+    # Two Linear layers with a GELU between them, called three times on 2 threads.
+    run = opscope.load_run(SAMPLES / "profile")
+    assert (run.manifest["format_version"], run.manifest["kind"]) == (1, "profile")
+    assert set(run.table("timings")["thread"].to_pylist()) == {0, 1}
+    (section,) = view(run.folder)[0]["sections"]
+    assert (section["rounds"], section["warm_up_left_out"]) == (2, 1)
+    addmm = named(section["by_kind"])["aten.addmm"]
+    assert addmm["calls"] == 2
+    assert addmm["flops_per_s"] * addmm["time_ns"] / 1e9 == pytest.approx(4 * 256**3, rel=0.01)
+    assert 0 < addmm["flops_of_peak"] < 2
+    assert "256 x 256:256 x 256:256 -> 256:256" in run.summary("node")
+
+
+def test_kernels_beyond_the_model_have_layers_that_can_be_selected(out):
+    step = Op("", "aten.add", regions=even(80), columns={"layer": "(optimizer)"})
+    Builder(out).round([Op("", "aten.add", serial=10), step]).close()
+    layers = {row["name"]: parts(row) for row in view(out)[0]["sections"][0]["by_layer"]}
+    assert layers == {"(optimizer)": [40, 0, 0, 0, 0], ".": [0, 10, 0, 0, 0]}
+    assert parts(view(out, only=["(optimizer)"])[0]["sections"][0]["ops"]) == [40, 0, 0, 0, 0]
+    assert "Forward includes 40 us in (optimizer)" in view(out)[1]
+
+
 def test_a_dump_refuses_a_profiles_options(cli):
     assert "--by is for profiles" in cli("show", SAMPLES, "--by", "op", code=2).stderr
 

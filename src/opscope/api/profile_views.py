@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,16 +11,17 @@ import pyarrow as pa
 
 from opscope.errors import InputError, closest
 from opscope.ops.identity import ROOT_NAME, path_name
+from opscope.ops.selector import parse_selectors
 from opscope.report.profile_diffs import ProfileDiff, describe_changes, render_changes
 from opscope.report.profile_scaling import render_scaling
 from opscope.report.profile_table import table_lines
 from opscope.report.profiles import render_summary
 from opscope.report.text import next_command, short_path
 from opscope.store.folder import sweep_runs
-from opscope.store.run import RunFolder
+from opscope.store.run import Run, RunFolder
 from opscope.timing.choice import BEYOND_THE_MODEL, Wanted
 from opscope.timing.nodes import node_tables
-from opscope.timing.passes import Pass
+from opscope.timing.passes import Pass, Rounds
 from opscope.timing.scaling import scaling_of
 from opscope.timing.sections import GROUPINGS, Grouping, Profile
 from opscope.timing.summary import Summary, summarise
@@ -34,6 +35,17 @@ class View(NamedTuple):
     lines: list[str]
 
 
+class ProfileRun(Run):
+    """A recorded profile. Get one from `opscope.load_run`."""
+
+    def summary(
+        self, by: str | None = None, only: str | Iterable[str] = (), limit: int | None = None
+    ) -> str:
+        """Return the text that `opscope show` prints with these options."""
+        lines = view_of(self._store, Wanted(parse_selectors(only)), parse_view(by), limit).lines
+        return "\n".join(line for line in lines if not line.startswith("Next: "))
+
+
 def parse_view(text: str | None) -> str | None:
     view = None if text is None else text.strip().lower()
     if view is not None and view not in VIEWS:
@@ -43,15 +55,23 @@ def parse_view(text: str | None) -> str | None:
     return view
 
 
-def view_of(store: RunFolder, wanted: Wanted, view: str | None, limit: int | None) -> View:
-    """A limit of 0 is none, and None leaves it to the view."""
+def view_of(
+    store: RunFolder,
+    wanted: Wanted,
+    view: str | None,
+    limit: int | None,
+    threads: int | None = None,
+) -> View:
+    """A limit of 0 is none, and None leaves it to the view. `threads` picks a run of a sweep."""
+    others = sweep_runs(store.folder)
+    if threads is not None:
+        store, others = _run_with(threads, [store, *map(RunFolder, others)]), []
     profile = Profile(store, wanted)
     if view == "node":
         return _nodes(profile, limit)
     grouping: Grouping | None = next((name for name in GROUPINGS if name == view), None)
     summary = summarise(profile, list(dict.fromkeys(("kind", "layer", grouping or "op"))))
     data = _describe(summary, limit)
-    others = sweep_runs(store.folder)
     if not others or view == "thread" or not summary.sections:
         return View(data, [*render_summary(summary, view, limit), *_next(summary, wanted, view)])
 
@@ -59,7 +79,8 @@ def view_of(store: RunFolder, wanted: Wanted, view: str | None, limit: int | Non
     scaling = scaling_of(store.folder, [*profiles, profile], grouping or "op")
     kept = _JSON_OPS if limit is None else limit or None
     sections = [replace(s, losses=s.losses[:kept]) for s in scaling.sections]
-    follow_up = ["--by", "thread" if view == "kind" else "kind"]
+    most = str(max(profile.reader.rounds.thread_counts(), default=1))
+    follow_up = ["--threads", most] if view else ["--by", "kind"]
     lines = render_scaling(scaling, limit)
     lines.append(next_command("show", short_path(store.folder), *follow_up))
     return View(data | {"sweep": replace(scaling, sections=sections)}, lines)
@@ -69,6 +90,14 @@ def view_of_changes(found: ProfileDiff, limit: int | None) -> View:
     focus = [] if found.culprit is None else ["--only", f"{path_name(found.culprit)}/*"]
     follow_up = next_command("show", short_path(found.candidate), "--by", "op", *focus)
     return View(describe_changes(found, limit), [*render_changes(found, limit), follow_up])
+
+
+def _run_with(threads: int, stores: list[RunFolder]) -> RunFolder:
+    runs = {count: store for store in stores for count in Rounds(store).thread_counts()}
+    if threads not in runs:
+        counts = ", ".join(map(str, sorted(runs))) or "none that is known"
+        raise InputError(f"--threads: no run in {stores[0].folder} had {threads}; it has {counts}")
+    return runs[threads]
 
 
 def _describe(summary: Summary, limit: int | None) -> dict[str, Any]:
@@ -96,7 +125,8 @@ def _next(summary: Summary, wanted: Wanted, view: str | None) -> list[str]:
         is_module = (view == "module" or name == ROOT_NAME) and name not in BEYOND_THE_MODEL
         only = [f"*/{name}" if view == "kind" else f"{name}/*" if is_module else name]
     narrowed = itertools.chain.from_iterable(("--only", text) for text in only)
-    return [next_command("show", folder, "--by", "op" if view else "module", *narrowed)]
+    of_sweep = ["--threads", str(main.threads)] if sweep_runs(summary.folder) else []
+    return [next_command("show", folder, *of_sweep, "--by", "op" if view else "module", *narrowed)]
 
 
 def _nodes(profile: Profile, limit: int | None) -> View:

@@ -72,4 +72,9 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
 
     A run may be finished, killed, or still being recorded.
     """
-    return Run(open_store(Path(folder)))
+    store = open_store(Path(folder))
+    if store.is_profile:
+        from opscope.api.profile_views import ProfileRun
+
+        return ProfileRun(store)
+    return Run(store)

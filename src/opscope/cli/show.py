@@ -20,6 +20,9 @@ def show(
     ] = None,
     by: By = None,
     warm_up: WarmUp = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="Of a sweep, just the run with N threads.")
+    ] = None,
     limit: Annotated[int | None, typer.Option(min=0, help="Rows to show; 0 for all.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -39,13 +42,14 @@ def show(
         selectors = parse_selectors(only or ())
         store = open_store(run)
         if store.is_profile:
-            view = view_of(store, Wanted(selectors, warm_up=warm_up), parse_view(by), limit)
+            wanted = Wanted(selectors, warm_up=warm_up)
+            view = view_of(store, wanted, parse_view(by), limit, threads)
             for notice in store.notices():
                 say(notice)
             answer.give(*view)
-        if by is not None or warm_up is not None:
-            option = "--warm-up" if by is None else "--by"
-            raise InputError(f"{option} is for profiles, and {run} holds values; leave it out")
+        for option, value in {"--by": by, "--warm-up": warm_up, "--threads": threads}.items():
+            if value is not None:
+                raise InputError(f"{option} is for profiles, and {run} holds values; leave it out")
 
         limit = _DUMP_ROWS if limit is None else limit
         outcome = None if only else outcome_of(store)

@@ -140,9 +140,11 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
     notes = []
     if main.peak_flops_per_s and main.peak_bytes_per_s:
         notes.append(
-            "Rates are predicted work over measured time, with their share of the machine's peaks: "
-            f"{main.peak_flops_per_s / 1e9:,.0f} GFLOP/s, {main.peak_bytes_per_s / 1e9:.1f} GB/s."
+            "Rates are predicted work over measured time; in brackets, of the peaks of "
+            f"{main.peak_flops_per_s / 1e9:,.0f} GFLOP/s and {main.peak_bytes_per_s / 1e9:.1f} GB/s."
         )
+    if main.peaks_may_be_low:
+        notes.append("Other programs had the cores as the peaks were measured; waits may be long.")
     if len(ranks := main.round_ns_by_rank) > 1:
         slowest, fastest = max(ranks, key=ranks.__getitem__), min(ranks, key=ranks.__getitem__)
         notes.append(

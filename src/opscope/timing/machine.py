@@ -27,15 +27,16 @@ _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 class Peaks(NamedTuple):
     flops_per_s: float
     bytes_per_s: float
+    was_busy: bool
 
 
 def peaks_of(store: RunFolder, threads: int) -> Peaks | None:
     try:
         stored = store.manifest[_KEY][str(threads)]
-        peaks = Peaks(float(stored["flops_per_s"]), float(stored["bytes_per_s"]))
+        rates = float(stored["flops_per_s"]), float(stored["bytes_per_s"])
     except (KeyError, TypeError, ValueError):
         return None
-    return peaks if min(peaks) > 0 else None
+    return Peaks(*rates, bool(stored.get("was_busy"))) if min(rates) > 0 else None
 
 
 def store_peaks(folder: Path) -> None:

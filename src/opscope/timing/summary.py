@@ -68,6 +68,7 @@ class SectionSummary:
     unseen_ns_by_backend: dict[str, float]
     peak_flops_per_s: float | None
     peak_bytes_per_s: float | None
+    peaks_may_be_low: bool  # since other programs ran while they were measured
     by: dict[str, list[Row]]
     by_thread: list[ThreadRow]
 
@@ -138,6 +139,7 @@ def _summarise(
         },
         peak_flops_per_s=peaks.flops_per_s if peaks else None,
         peak_bytes_per_s=peaks.bytes_per_s if peaks else None,
+        peaks_may_be_low=bool(peaks and peaks.was_busy),
         by={by: _rows(section.grouped(by), round_ns, peaks) for by in groupings},
         by_thread=[row for rank in np.unique(ranks) for row in _thread_rows(section, int(rank))],
     )

@@ -49,7 +49,7 @@ class _RankTimeline:
             yield Track(self._rank + 1, f"rank {self._rank}", number, title)
 
     def _whole_passes(self) -> Iterator[Chunk]:
-        """Hold a chunk's last pass back for the next, so that no round is drawn in two pieces."""
+        """Hold a chunk's last stretch back for the next, so that no round is drawn in pieces."""
         held: Chunk | None = None
         for chunk in self._reader.read("spans", self._rank, _SPAN_COLUMNS):
             chunk = chunk.where(chunk.has("state", "ran"))
@@ -57,7 +57,7 @@ class _RankTimeline:
                 numbers = (np.concatenate(pair) for pair in zip(held[1:], chunk[1:], strict=True))
                 chunk = Chunk(pa.concat_batches([held.rows, chunk.rows]), *numbers)
             if len(chunk.rows):
-                is_last = chunk.pass_ == chunk.pass_[-1]
+                is_last = np.logical_and.accumulate(chunk.pass_[::-1] == chunk.pass_[-1])[::-1]
                 held = None if is_last.all() else chunk.where(is_last)
                 yield chunk if held is None else chunk.where(~is_last)
         if held is not None:
