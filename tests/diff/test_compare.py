@@ -93,7 +93,7 @@ def test_a_transposed_weight_is_called_that():
     weight = candidate.model.layers[1].self_attn.o_proj.weight
     weight.data = weight.data.T.contiguous()
     found = opscope.compare(model, candidate, {"input_ids": IDS})
-    assert_fault(found, "model.layers.1.self_attn.o_proj", "transposed")
+    assert_fault(found, "model.layers.1.self_attn.o_proj", "as if transposed")
     assert found.finding.kernel == "aten.mm"
 
 
@@ -264,3 +264,96 @@ def test_the_assertion_carries_the_answer():
         opscope.assert_close(model, twin(model, torch.bfloat16), TOKENS, exact=True)
     with pytest.raises(AssertionError, match=r"fault: blocks\.1\.up \(Linear\)"):
         opscope.assert_close(model, scaled(twin(model), "blocks.1.up"), TOKENS)
+
+
+class Returning(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.linear, self.finish = toy().head, finish
+
+    def forward(self, x):
+        return self.finish(self.linear(x))
+
+
+@pytest.mark.parametrize(
+    ("finish", "cause"),
+    [
+        (lambda y: None, "output 0 is missing"),
+        (lambda y: (y,), "output 1 is missing"),
+        (lambda y: (y, y[:1]), "the shape of output 1"),
+        (lambda y: (y.long(), -y), "output 0 is int64"),
+    ],
+)
+def test_a_result_that_cannot_be_compared_is_a_fault(finish, cause):
+    found = opscope.compare(Returning(lambda y: (y, -y)), Returning(finish), torch.ones(3, 8))
+    assert_fault(found, "", cause)
+
+
+def test_a_lost_gradient_is_a_fault():
+    model = toy()
+    detached, frozen = twin(model), twin(model)
+    detached.blocks[1].act.register_forward_pre_hook(lambda module, x: x[0].detach())
+    frozen.blocks[0].up.bias.requires_grad_(False)
+    found = opscope.compare(model, detached, TOKENS, backward=True)
+    assert (found.verdict, found.finding.phase) == ("fault", "backward")
+    assert found.culprit in ("blocks.1", "blocks.1.act")
+    assert_fault(opscope.compare(model, frozen, TOKENS, backward=True), "blocks.0.up", "frozen")
+
+
+class Attention(nn.Module):
+    def __init__(self, fill, scale=0.25):
+        super().__init__()
+        self.softmax, self.forward = nn.Softmax(-1), lambda x: self.attend(x, fill, scale)
+
+    def attend(self, x, fill, scale):
+        future = torch.ones(len(x), len(x), dtype=torch.bool).triu(1)
+        return self.softmax((x @ x.T * scale).masked_fill(future, fill)) @ x
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -3e7, -torch.inf])
+def test_a_mask_hides_no_fault_and_is_none(dtype, fill):
+    x = torch.randn(12, 16, generator=torch.Generator().manual_seed(0))
+    options = {"inputs": x, "candidate_inputs": x.to(dtype)}
+    assert_fault(opscope.compare(Attention(fill), Attention(fill, 0.3), **options), "")
+    if fill != -3e7:
+        assert_rounding(opscope.compare(Attention(-1e9), Attention(fill), **options))
+
+
+def test_one_massive_activation_hides_no_fault():
+    model = toy(width=64)
+    model.word_embedding.weight.data[1, 0] = 3000
+    candidate = twin(model, torch.bfloat16)
+    assert_rounding(opscope.compare(model, candidate, TOKENS))
+    candidate.blocks[0].register_forward_hook(lambda module, x, y: x[0])
+    assert_fault(opscope.compare(model, candidate, TOKENS), "blocks.0")
+
+
+def test_gradients_that_are_summed_in_16_bits_are_rounding():
+    model = toy(width=16)
+    tokens = torch.randint(3, (8, 256), generator=torch.Generator().manual_seed(0))
+    assert_rounding(opscope.compare(model, twin(model, torch.bfloat16), tokens, backward=True))
+
+
+def test_a_changed_buffer_is_named():
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).eval()
+    model[1].running_var += 1
+    candidate = twin(model)
+    candidate[1].running_var *= 2
+    assert_fault(opscope.compare(model, candidate, torch.ones(2, 4)), "1", "running_var")
+
+
+def test_a_cache_in_a_module_is_put_back():
+    class Remembering(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.past, self.steps = [], 0
+
+        def forward(self, x):
+            self.past.append(super().forward(x))
+            self.steps += 1
+            return sum(self.past) * self.steps
+
+    model = Remembering()
+    assert_rounding(opscope.compare(model, twin(model, torch.bfloat16), torch.randn(4, 8)))
+    assert (model.past, model.steps) == ([], 0)

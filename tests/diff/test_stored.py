@@ -131,8 +131,8 @@ def test_stored_generations(tmp_path, family, rerun):
     assert any(row.round == 2 and row.own_error for row in found.rows)
 
 
-def train(model, folder, settings, spoil_at=None):
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+def train(model, folder, settings, spoil_at=None, rate=0.1):
+    optimiser = torch.optim.SGD(model.parameters(), lr=rate)
     with opscope.dump(model, folder, backward=True, **settings):
         for step in range(3):
             if step == spoil_at:
@@ -203,7 +203,7 @@ def test_a_ports_named_tensors(tmp_path, suffix):
         opscope.diff(reference, saved(scaled(twin(model), UP, 2)), **options), "model.layers.1"
     )
 
-    options |= {"replay": model, "precision": "bf16" if suffix == ".npz" else None}
+    options |= {"replay": model}
     coarse = twin(model, torch.bfloat16)
     assert (
         opscope.diff(reference, saved(twin(coarse, torch.bfloat16)), **options).verdict
@@ -257,3 +257,33 @@ def test_rounds_on_one_side_only_are_reported(tmp_path):
     found = opscope.diff(tmp_path / "a", tmp_path / "c")
     assert found.verdict == "identical"
     assert "no round in common" in found.notices[0]
+
+
+@pytest.mark.parametrize("replay", [False, True])
+def test_another_learning_rate_is_a_fault(tmp_path, replay):
+    reference = train(toy(), tmp_path / "a", TENSORS)
+    candidate = train(toy().bfloat16(), tmp_path / "b", TENSORS, rate=1.0)
+    found = opscope.diff(reference, candidate, replay=toy() if replay else None)
+    assert (found.verdict, found.finding.round) == ("fault", 1)
+    assert "optimiser" in found.cause
+
+
+def test_a_model_that_has_changed_since_is_not_believed(runs):
+    model = toy()
+    folders = runs(model, twin(model, torch.bfloat16), TENSORS)
+    model.blocks[0].norm.eps = 1.0
+    found = opscope.diff(*folders, replay=model)
+    assert found.verdict != "fault"
+    assert "blocks.0.norm does not compute what the reference run has" in found.notices[0]
+
+
+def test_a_port_in_another_layout(tmp_path):
+    model = toy()
+    reference = recorded(tmp_path / "a", model, TOKENS, settings=TENSORS)
+    head, block = (opscope.load_run(reference).tensor(path) for path in ("head", "blocks.0"))
+    np.savez(tmp_path / "joined", **{"head": head.flatten(0, 1), "blocks.0": block})
+    assert opscope.diff(reference, tmp_path / "joined.npz").verdict == "identical"
+    np.savez(tmp_path / "turned", **{"head": head.mT, "blocks.0": block})
+    found = opscope.diff(reference, tmp_path / "turned.npz")
+    assert found.verdict == "differs"
+    assert "head is [2, 20, 3] in the candidate, not [2, 3, 20]" in found.notices[0]

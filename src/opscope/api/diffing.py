@@ -9,6 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from opscope.api.diff_options import Names, Precisions, Selectors, request_of
+from opscope.api.llama_diff import (
+    compare_with_model,
+    is_llama_folder,
+    is_model_for,
+    settled_by_its_model,
+)
 from opscope.api.profile_diffing import are_profiles, diff_profiles
 from opscope.api.runs import open_store
 from opscope.api.settling import how_to_settle
@@ -63,15 +69,6 @@ def diff(
     request = request_of(names, precision, only, ignore)
     check_output(out, force)
     if (model := _model_for(reference, candidate, replay)) is not None:
-        from opscope.api.llama_diff import compare_with_model
-
-        store = open_store(_path_of(candidate, "candidate"), salvage=True)
-        found = Diff(compare_with_model(model, store, request))
-        write_diff(found, out)
-        return found
-    if (model := _model_for(reference, candidate, replay)) is not None:
-        from opscope.api.llama_diff import compare_with_model
-
         store = open_store(_path_of(candidate, "candidate"), salvage=True)
         found = Diff(compare_with_model(model, store, request))
         write_diff(found, out)
@@ -89,15 +86,15 @@ def diff(
 
     stores = open_both(reference, candidate, request)
     outcome = searched(*stores, request)
-    found = Diff(outcome, how_to_settle(outcome, *stores))
+    if outcome.unsettled_round is not None and replay is None and is_llama_folder(paths[1]):
+        outcome = settled_by_its_model(*stores, request) or outcome
+    found = Diff(outcome, how_to_settle(outcome, *stores, was_replayed=replay is not None))
     write_diff(found, out)
     return found
 
 
 def _model_for(reference: object, candidate: object, replay: object) -> "nn.Module | None":
     """Return the model that stands in for a reference run, if one does."""
-    from opscope.api.llama_diff import is_model_for
-
     if not is_model_for(reference, candidate.folder if isinstance(candidate, Run) else candidate):
         return None
     if replay is not None:

@@ -4,6 +4,7 @@ import itertools
 import shlex
 from pathlib import Path
 
+from opscope.api.llama_diff import is_llama_folder
 from opscope.report.text import short_path
 from opscope.store.run import RunFolder
 from opscope.values.diff.outcome import Outcome
@@ -15,13 +16,16 @@ _REPLACED = dict.fromkeys(
 _REPLACED |= dict.fromkeys(("--force", "--json"), False)
 
 
-def how_to_settle(outcome: Outcome, reference: RunFolder, candidate: RunFolder) -> str | None:
+def how_to_settle(
+    outcome: Outcome, reference: RunFolder, candidate: RunFolder, was_replayed: bool
+) -> str | None:
     if outcome.unsettled_round is None:
         return None
     stores = reference, candidate
     commands = [_dump_command(store) for store in stores]
     folders = [short_path(store.folder) for store in stores]
-    if outcome.candidate_has_values and outcome.rerun is None:
+    can_be_replayed = outcome.candidate_has_values or is_llama_folder(candidate.folder)
+    if can_be_replayed and outcome.rerun is None and not was_replayed:
         model = _model_in(commands[0][1]) if commands[0] else None
         command = shlex.join(["opscope", "diff", *folders, "--replay", model or "MODEL"])
         if model is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from opscope.errors import InputError
 
@@ -36,7 +37,7 @@ def spare_copy(arguments: Arguments) -> Arguments | None:
 
 @contextlib.contextmanager
 def state_kept(model: nn.Module) -> Iterator[None]:
-    """Put back the model's buffers and gradients, and the random number generators."""
+    """Put back the model's buffers, gradients and caches, and the random number generators."""
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
@@ -46,6 +47,7 @@ def state_kept(model: nn.Module) -> Iterator[None]:
     gradients = [
         (p, p.grad) for p in model.parameters() if p.is_leaf and not nn.parameter.is_lazy(p)
     ]
+    attributes = [(module, _state_of(module)) for module in model.modules()]
     devices = {p.device.index for p in model.parameters() if p.is_cuda}
     try:
         for parameter, _ in gradients:
@@ -55,9 +57,41 @@ def state_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter, gradient in gradients:
             parameter.grad = gradient
+        for module, state in attributes:
+            _restore(module, state)
         for module, name, buffer, values in buffers:
-            # One that has grown is a table that the module keeps a record of, and stays.
-            if getattr(module, name).shape == values.shape == buffer.shape:
-                setattr(module, name, buffer)
-                if not torch.equal(buffer, values):
-                    buffer.data.copy_(values)
+            setattr(module, name, buffer)
+            if buffer.shape == values.shape and not torch.equal(buffer, values):
+                buffer.data.copy_(values)
+
+
+_BUILT_IN = frozenset(vars(nn.Module()))
+_State = dict[str, tuple[Any, Any]]
+
+
+def _state_of(module: nn.Module) -> _State:
+    """Note what could be a cache or its length: tensors, counts, and what is in lists and dicts."""
+    # Wrappers such as DDP set themselves up on their first call, and must stay so.
+    if type(module).__module__.startswith("torch.") or isinstance(module, LazyModuleMixin):
+        return {}
+    return {
+        name: (value, copy.copy(value) if type(value) in (list, dict) else None)
+        for name, value in vars(module).items()
+        if name not in _BUILT_IN
+    }
+
+
+def _restore(module: nn.Module, state: _State) -> None:
+    now = vars(module)
+    for name, (value, contents) in state.items():
+        if isinstance(now.get(name), torch.Tensor | tuple) or type(now.get(name)) in (
+            int,
+            list,
+            dict,
+        ):
+            now[name] = value
+        if isinstance(contents, list):
+            value[:] = contents
+        elif contents is not None:
+            value.clear()
+            value.update(contents)

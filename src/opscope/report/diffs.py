@@ -92,6 +92,7 @@ def describe_diff(found: Diff, limit: int | None) -> dict[str, Any]:
         "cause": found.cause,
         "finding": found.finding,
         "rerun": outcome.rerun,
+        "precision": outcome.precision,
         "compared": outcome.compared,
         "differing": outcome.differing,
         "output_error": outcome.output_error,
@@ -127,15 +128,14 @@ def _headline(outcome: Outcome) -> str:
     if outcome.verdict == "identical":
         return f"identical: no difference in {count}."
     if outcome.verdict == "rounding":
-        return (
-            f"rounding: {outcome.differing:,} of {count} differ, and rounding explains them.{moved}"
-        )
+        differing = f"{outcome.differing:,} of {count} differ"
+        return f"rounding: {differing}, and {outcome.precision} explains them.{moved}"
     if finding is None:
-        return "differs: the candidate could not be compared as it really runs."
+        return "differs: the comparison is not to be trusted; see the note."
     name = finding.name + (f" ({finding.type})" if finding.type else "")
     if outcome.verdict == "fault":
         return f"fault: {name} is the first op at fault.{moved}"
-    if finding.cause_kind == "random":
+    if finding.cause_kind in ("random", "optimiser"):
         return f"differs: the comparison means nothing from {name} on."
     return (
         f"differs: the data cannot tell a fault from rounding. The likeliest op is {name}.{moved}"

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from opscope.values.diff.explaining.absences import absences, broken_shapes
 from opscope.values.diff.explaining.causes import Cause, Explanation, explain
-from opscope.values.diff.judge import beyond_amplification, working_precision
 from opscope.values.diff.outcome import Finding, Verdict
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.scope import Scope
@@ -36,14 +36,19 @@ class Blame:
     def weigh(self, match: Match, judged: list[Pair]) -> None:
         if self.verdict == "identical" and any(pair.error for pair in judged):
             self.verdict = "rounding"
-        if match.has_shifted_positions:
-            _check_shift(match, judged)
 
-        faults = [pair for pair in judged if pair.status == "fault"] + self._broken_shapes(match)
+        faults = [pair for pair in judged if pair.status == "fault"] + self._scope.chosen(
+            broken_shapes(match)
+        )
         if faults:
             self.accuse(match, min(faults, key=_Moment.of))
         elif self.fault_at is None:
             self._check_exceptions(match)
+        for pair, cause in absences(match):
+            if pair.maker and self._scope.chosen([pair]):
+                self.accuse(
+                    match, pair, Explanation(pair.maker, None, pair.candidate.op.source, [cause])
+                )
 
         likeliest = max((pair for pair in judged if pair.status == "open"), key=score, default=None)
         if likeliest and self.fault_at is None and score(likeliest) > self._suspicion:
@@ -58,15 +63,6 @@ class Blame:
             self.finding = finding_of(match, pair, explanation)
             self.fault_at, self.unsettled_round = _Moment.of(pair), None
 
-    def _broken_shapes(self, match: Match) -> list[Pair]:
-        """Layouts may differ inside a model, as long as its own inputs and outputs agree."""
-        if match.aligns_tokens or len(match.candidates) > 1:
-            return []
-        misfits = self._scope.chosen(pair for pair in match.misfits if pair.is_alike)
-        rows = (pair.reference for pair in misfits)
-        is_broken = any(not row.op.parent and not row.name and row.index == 0 for row in rows)
-        return misfits if is_broken else []
-
     def _check_exceptions(self, match: Match) -> None:
         for round, counterparts in zip(match.candidates, match.counterparts, strict=True):
             if not any(op.error for op in round.outermost()):
@@ -79,11 +75,3 @@ class Blame:
                     causes = [Cause("error", f"it raised {origin.error}")]
                     explanation = Explanation(ours, origin, origin.source, causes)
                     self.accuse(match, Pair(ours.tensors[0], theirs.tensors[0], ours), explanation)
-
-
-def _check_shift(match: Match, pairs: list[Pair]) -> None:
-    """Shifted positions were let pass on trust, so the model's output has to bear that out."""
-    limit = beyond_amplification(working_precision(match).roundoff)
-    for pair in pairs:
-        if pair.is_result and (pair.error or 0) > limit and pair.status != "fault":
-            pair.status, pair.is_shifted = "open", True

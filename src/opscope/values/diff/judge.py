@@ -8,12 +8,20 @@ import functools
 import math
 from collections import defaultdict
 
-from opscope.ops.unit import Unit
 from opscope.values.diff.explaining.evidence import has_direct_evidence
 from opscope.values.diff.llama_cpp import QuantisedWeights, is_llama_cpp
 from opscope.values.diff.pairs import Match, Pair, Status
-from opscope.values.diff.precision import FLOAT32, Declared, Precision, coarsest, of_dtype
-from opscope.values.diff.rows import Shape, StoredOp, StoredTensor
+from opscope.values.diff.parameters import Parameters
+from opscope.values.diff.precision import (
+    FLOAT32,
+    FLOAT64,
+    Declared,
+    Precision,
+    coarsest,
+    exact_in,
+    of_dtype,
+)
+from opscope.values.diff.rows import Shape, StoredOp
 
 # An op reads rounded inputs and rounded weights, and rounds its result.
 _ROUNDINGS_PER_OP = 3
@@ -29,24 +37,41 @@ def growth(pair: Pair) -> float:
     return (pair.error or 0.0) / (pair.inherited + (pair.bound or 0) or 1)
 
 
+def summing_error(pair: Pair) -> float:
+    """Outside a matrix product, a kernel may sum a gradient's rows in the 16 bits that it has."""
+    row = pair.reference
+    if row.role != "parameter_grad" or not row.shape:
+        return 0.0
+    inputs = [r for r in (row.op.forward or row.op).tensors if r.role == "input"]
+    is_table = bool(inputs) and not inputs[0].is_float
+    arriving = next((r.shape for r in row.op.tensors if r.role == "input"), None)
+    if not arriving or (len(row.shape) == 2 and not is_table):
+        return 0.0
+    terms = math.prod(arriving) / max(row.shape[-1 if is_table else 0], 1)
+    return math.sqrt(terms) * max(of_dtype(r.dtype).roundoff for r in (row, pair.candidate))
+
+
+def implied_precision(match: Match) -> Precision:
+    """A port's file may hold 16-bit values as float32, which is how they get into NumPy."""
+    rounds = (match.reference, *match.candidates)
+    ports = (round for round in rounds if not any(op.type for op in round.ops))
+    return functools.reduce(Precision.join, (exact_in(port.tensors) for port in ports), FLOAT64)
+
+
 def working_precision(match: Match) -> Precision:
     """Return the coarsest floats that the rounds compute in. Eight bits only ever store."""
     rounds = (match.reference, *match.candidates)
     # llama.cpp computes in float32, but for the modules that its run names.
     rows = (row for round in rounds if not is_llama_cpp(round) for row in round.tensors)
-    found = coarsest(row for row in rows if "8_" not in row.dtype)
+    found = coarsest(row for row in rows if "8_" not in row.dtype).join(implied_precision(match))
     return found.join(FLOAT32) if any(map(is_llama_cpp, rounds)) else found
 
 
 class Judge:
     """Serves one rank of the reference, whose rounds it is shown in order."""
 
-    def __init__(
-        self, declared: Declared, units: dict[str, Unit], quantised: QuantisedWeights
-    ) -> None:
-        self._declared, self._units, self._quantised = declared, units, quantised
-        # Each parameter's state when it was first seen, and how far storing it can move it.
-        self._parameters: dict[object, tuple[object, float]] = {}
+    def __init__(self, declared: Declared, quantised: QuantisedWeights) -> None:
+        self._declared, self._parameters = declared, Parameters(declared, quantised)
         self._working = FLOAT32
         # From the round before: its largest error, and the checksums of the pairs in it.
         self.carried = 0.0
@@ -54,13 +79,13 @@ class Judge:
 
     def judge(self, match: Match) -> None:
         if not match.is_repeat:
-            recorded = self._declared.recorded.values()
-            self._working = functools.reduce(Precision.join, recorded, working_precision(match))
+            self._working = self._declared.with_all_recorded(working_precision(match))
         precision = self._working
         # By op: the largest error in anything that its own code has been given so far.
         given: defaultdict[StoredOp | None, float] = defaultdict(float, {None: self.carried})
         met: set[tuple[int | None, int | None]] = set()
-        may_accuse = not (match.has_hidden_padding and _masks_differ_in_kind(match))
+        has_parted = self._parameters.judge(match, implied_precision(match), bool(self.carried))
+        may_accuse = not (has_parted or (match.has_hidden_padding and _masks_differ_in_kind(match)))
         longest = steps = 0
         shape: Shape = ()
         steepest = 0.0
@@ -81,10 +106,8 @@ class Judge:
             steps += 1
             pair.inherited = given[pair.maker] if pair.maker in has_inputs else highest
             checksums = ours.checksum, pair.candidate.checksum
-            if pair.is_inner:
+            if pair.is_inner or ours.role == "parameter":
                 pass
-            elif ours.role == "parameter":
-                pair.status = self._judge_parameter(pair)
             elif not error:
                 pair.status = "same"
             elif checksums in met or checksums in self._met_before:
@@ -95,14 +118,17 @@ class Judge:
                 accumulator = min(precision.roundoff, FLOAT32.roundoff)
                 pair.bound = _ROUNDINGS_PER_OP * precision.coarseness
                 typical = pair.bound + math.sqrt(longest + steps) * accumulator
-                pair.bound += (longest + steps) * accumulator
+                pair.bound += (longest + steps) * accumulator + summing_error(pair)
                 limit = beyond_amplification(pair.inherited + typical)
                 # If an unsettled op before it made the error grow more, that one is as likely.
                 accuses = may_accuse and precision.weight_bits is None and growth(pair) > steepest
                 pair.status = _status(match, pair, max(limit, pair.bound) if accuses else math.inf)
 
                 if pair.status == "open":
-                    steepest = max(steepest, growth(pair))
+                    # After a flipped choice, such as of an expert, rows may be in any order.
+                    steepest = max(steepest, growth(pair) if ours.is_float else math.inf)
+                if pair.is_drowned:
+                    steepest = math.inf
 
             if error:
                 if None not in checksums:
@@ -116,50 +142,10 @@ class Judge:
 
     def _widen(self, precision: Precision, pair: Pair) -> Precision:
         if self._declared:
-            precision = precision.join(self._declared_at(pair.maker or pair.reference.op))
+            precision = precision.join(self._declared.at((pair.maker or pair.reference.op).path))
         if "8_" in pair.candidate.dtype or "8_" in pair.reference.dtype:
             precision = precision.join(coarsest((pair.reference, pair.candidate)))
         return precision
-
-    def _declared_at(self, op: StoredOp) -> Precision:
-        return self._declared.within(self._units.get(op.path) or Unit(op.path, "", None))
-
-    def _judge_parameter(self, pair: Pair) -> Status:
-        ours, theirs = pair.reference, pair.candidate
-        if self._quantised.judge(pair):
-            return "fault" if pair.flaw else "rounding"
-        key, state = (ours.op.path, ours.name), (ours.checksum, ours.l2_norm)
-        first = self._parameters.get(key)
-        pair.is_trained = first is not None and first[0] != state
-        if first is None or pair.is_trained:
-            precision = of_dtype(ours.dtype).join(of_dtype(theirs.dtype))
-            if ours.op.path not in self._declared.recorded:  # There, the dtype is the whole truth.
-                precision = precision.join(self._declared_at(ours.op))
-            bound = _storage_error(ours, precision)
-            self._parameters.setdefault(key, (state, bound))
-        else:
-            bound = first[1]
-        if not pair.error:
-            return "same"
-        pair.bound = bound
-        if pair.error <= bound:
-            return "rounding"
-        if pair.is_trained and self.carried and math.isfinite(pair.error):
-            pair.inherited = self.carried
-            return "inherited"  # An optimiser has put the gradients' errors into it.
-        pair.own_error = pair.error
-        return "fault"
-
-
-def _storage_error(row: StoredTensor, precision: Precision) -> float:
-    """Return how far a parameter can move by being stored: a whole step, in case it was cut."""
-    step = 2.0 ** (precision.min_exponent - precision.digits)
-    if precision.weight_bits is not None:
-        step = 2 * max(abs(row.min or 0), abs(row.max or 0)) / (2**precision.weight_bits - 2)
-    count = math.prod(row.shape or ())
-    return 2 * precision.roundoff + (
-        step / 2 * math.sqrt(count) / row.l2_norm if row.l2_norm else 0
-    )
 
 
 def _status(match: Match, pair: Pair, limit: float) -> Status:

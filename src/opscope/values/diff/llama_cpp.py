@@ -53,7 +53,7 @@ def _precision(name: str) -> Precision:
     kind = name.removesuffix("-cache")
     if kind in _FLOATS:
         return of_dtype(_FLOATS[kind])
-    bits = _bits(kind)
+    bits = bits_of(kind)
     if kind != name:
         return Precision(name, 11, weight_bits=bits, activation_bits=bits)
     # To meet such weights, activations are quantised to eight bits, in blocks of the same size.
@@ -61,7 +61,7 @@ def _precision(name: str) -> Precision:
     return Precision(name, 11, weight_bits=bits, activation_bits=8, block=block)
 
 
-def _bits(kind: str) -> int:
+def bits_of(kind: str) -> int:
     digit = re.search(r"[1-8]", kind)
     return max(int(digit[0]), 2) if digit else 2
 
@@ -97,7 +97,7 @@ class QuantisedWeights:
     def _examine(self, pair: Pair, kinds: list[str]) -> tuple[float, float, str | None]:
         ours, theirs, error = pair.reference, pair.candidate, pair.error or 0.0
         stored = sum(2 * of_dtype(row.dtype).roundoff for row in (ours, theirs))
-        step = sum(2.0 ** (1 - _bits(kind)) for kind in kinds)
+        step = sum(2.0 ** (1 - bits_of(kind)) for kind in kinds)
         bound = _ROW_ERROR * step + stored
         expected, found = self._reference.values(ours), pair.candidate_values(self._candidate)
 

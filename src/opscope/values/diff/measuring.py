@@ -67,6 +67,9 @@ class Measurer:
             pair.error = math.inf
         elif _is_mask(ours) or _is_mask(theirs):
             pair.error = _between_masks(ours, theirs)
+            pair.is_drowned = bool(ours.max) and not ours.neg_inf_count
+            if pair.is_drowned and pair.error is not None:
+                pair.error = max(pair.error, 1e-300)
         elif bool(ours.neg_inf_count) != bool(theirs.neg_inf_count):
             pair.error = math.inf
         elif ours.sketch_bytes and theirs.sketch_bytes:
@@ -77,7 +80,8 @@ class Measurer:
             pair.error = max(relative(apart, ours.l2_norm), 1e-300) if ours.is_float else 1.0
         else:
             pair.error, pair.is_lower_bound = self._at_least(ours, theirs), True
-            if self._same_checksums and None not in (ours.checksum, theirs.checksum):
+            has_checksums = self._same_checksums and None not in (ours.checksum, theirs.checksum)
+            if has_checksums or (ours.dtype != theirs.dtype and ours.is_float):
                 pair.error = max(pair.error, 1e-300)
 
     def _at_least(self, ours: StoredTensor, theirs: StoredTensor) -> float:

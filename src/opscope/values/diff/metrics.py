@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _CHUNK = 1 << 15
-# Attention masks hold -inf or their dtype's lowest number, which says the same in any dtype.
-_FLOAT16_MASK, _WIDE_MASK = -65504.0 / 2, -1e38
+# Attention masks hold -inf, their dtype's lowest number, or a power of ten from -1e4 down.
+_FLOAT16_MASK, _WIDE_MASK, _HIGHEST_MASK = -65504.0 / 2, -1e38, -9800.0
 _Chunk = NDArray[np.float64]
 
 
@@ -30,15 +30,36 @@ class Distance(NamedTuple):
 
 
 def is_mask_value(value: float, dtype: str) -> bool:
-    return value <= (_FLOAT16_MASK if dtype == "float16" else _WIDE_MASK)
+    return value <= _HIGHEST_MASK and bool(_masked(np.array(value), dtype == "float16"))
+
+
+def _masked(values: NDArray[Any], is_float16: bool) -> NDArray[np.bool_]:
+    with np.errstate(all="ignore"):
+        exponents = np.log10(-values.astype(np.float64))
+        is_power = (values <= _HIGHEST_MASK) & (np.abs(exponents - np.round(exponents)) < 0.01)
+    masked: NDArray[np.bool_] = is_power | (values <= (_FLOAT16_MASK if is_float16 else _WIDE_MASK))
+    return masked
 
 
 def masked_in_both(reference: NDArray[Any], candidate: NDArray[Any]) -> NDArray[np.bool_]:
-    lowest = [
-        _FLOAT16_MASK if a.dtype == np.float16 else _WIDE_MASK for a in (reference, candidate)
-    ]
-    masked: NDArray[np.bool_] = (reference <= lowest[0]) & (candidate <= lowest[1])
+    masked = np.asarray((reference <= _HIGHEST_MASK) & (candidate <= _HIGHEST_MASK))
+    if masked.any():
+        ours, theirs = (_masked(a[masked], a.dtype == np.float16) for a in (reference, candidate))
+        masked[masked] = ours & theirs
     return masked
+
+
+def ordinary_elements(values: NDArray[Any], norm: float) -> NDArray[np.bool_] | None:
+    """Leave out masks and the largest 1%, if those are so large as to hide the others' error."""
+    if values.dtype.kind != "f" or values.size < 16:
+        return None
+    sizes = np.abs(values, dtype=np.float64 if values.dtype == np.float64 else np.float32)
+    dropped, ordinary = max(values.size // 100, 1), values > _HIGHEST_MASK
+    if ordinary.all() and sizes.max() * math.sqrt(dropped) < 0.97 * norm:
+        return None
+    ordinary &= sizes <= np.partition(sizes.ravel(), -dropped - 1)[-dropped - 1]
+    rest = math.sqrt(np.square(sizes[ordinary], dtype=np.float64).sum())
+    return ordinary if 0 < rest < norm / 4 else None
 
 
 def distance(reference: NDArray[Any], candidate: NDArray[Any]) -> Distance:
@@ -87,7 +108,7 @@ class _Totals:
                 if self._is_whole:
                     self._unequal += int(np.count_nonzero(raw[0] != raw[1]))
                 elif not all(
-                    part.min() > _FLOAT16_MASK and part.max() < math.inf
+                    part.min() > _HIGHEST_MASK and part.max() < math.inf
                     for part in (expected, found)
                 ):
                     self._set_aside(masked_in_both(*raw), expected, found)

@@ -73,6 +73,8 @@ class Outcome:
     finding: Finding | None
     # How own errors were found: by rerunning the "model", or the stored "kernels".
     rerun: str | None
+    # The coarsest format that either side computes in.
+    precision: str
     candidate_has_values: bool
     compared: int
     differing: int

@@ -43,10 +43,16 @@ class Pair:
     metrics: Metrics | None = None
     # Only statistics without a sketch were there, so the error is at least this.
     is_lower_bound: bool = False
+    # Masked values are so large that its statistics show nothing of the others.
+    is_drowned: bool = False
     # A parameter that has changed since the reference's first round.
     is_trained: bool = False
+    # In how many rounds it had, if that is why it differs.
+    updates: int = 0
     # Positions that differ just as the padding does.
     is_shifted: bool = False
+    # A result that is further off than noise gets, though no op on the way was.
+    is_unexplained: bool = False
     inherited: float = 0.0
     own_error: float | None = None
     # The factor that turns the rerun's result into the candidate's, if one does.
@@ -108,8 +114,6 @@ class Match:
     aligns_tokens: bool = False
     # Padded positions count in some errors, since only statistics were there.
     has_hidden_padding: bool = False
-    # Padding has moved the tokens' positions, for ops that may not mind.
-    has_shifted_positions: bool = False
 
     def round_of(self, row: StoredTensor) -> StoredRound:
         """Return the round, of those of the candidate, that a row is from."""

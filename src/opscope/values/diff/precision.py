@@ -93,6 +93,17 @@ def coarsest(rows: Iterable[StoredTensor]) -> Precision:
     )
 
 
+def exact_in(rows: Iterable[StoredTensor]) -> Precision:
+    """Return the 16-bit format that holds every row's extremes, if they are not just round."""
+    extremes = {x for row in rows if row.is_float for x in (row.min, row.max) if x is not None}
+    fractions = [math.frexp(value)[0] for value in extremes]
+    for precision in (_BY_NAME["bfloat16"], _BY_NAME["float16"]):
+        if all((fraction * 2**precision.digits).is_integer() for fraction in fractions):
+            is_round = all((fraction * 2**4).is_integer() for fraction in fractions)
+            return FLOAT64 if is_round else precision
+    return FLOAT64
+
+
 class Declared:
     """Precision that the dtypes do not show, such as quantisation inside a module."""
 
@@ -108,6 +119,8 @@ class Declared:
             for selector in parse_selectors(place)
         ]
         self.selectors = [selector for selector, _ in self._rules]
+        # The reference's, once that is open.
+        self.units: Mapping[str, Unit] = {}
         self._known: dict[str, Precision] = {}
         self.recorded: Mapping[str, Precision] = {}
 
@@ -124,20 +137,24 @@ class Declared:
         both.recorded = recorded
         return both
 
+    def with_all_recorded(self, precision: Precision) -> Precision:
+        return functools.reduce(Precision.join, self.recorded.values(), precision)
+
     def __bool__(self) -> bool:
         return bool(self._rules)
 
-    def within(self, unit: Unit) -> Precision:
+    def at(self, path: str) -> Precision:
         """Return what was declared for a module, or for any around it."""
-        if unit.path not in self._known:
+        if path not in self._known:
+            unit = self.units.get(path) or Unit(path, "", None)
             found = (
                 precision
                 for selector, precision in self._rules
                 if any(selector.matches_place(holder, None) for holder in unit.lineage())
             )
             own = self.recorded.get(unit.path, FLOAT64)
-            self._known[unit.path] = functools.reduce(Precision.join, found, own)
-        return self._known[unit.path]
+            self._known[path] = functools.reduce(Precision.join, found, own)
+        return self._known[path]
 
 
 def _parse(typed: object) -> Precision:

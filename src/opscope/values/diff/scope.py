@@ -44,5 +44,7 @@ class Scope:
 
 
 def unmatched_selector(option: str, selector: Selector, paths: Iterable[str]) -> InputError:
+    if selector.path is None and selector.pattern is None:
+        return InputError(f'{option}: "{selector.text}" matches no compared op; widen it')
     nearest = closest(selector.text, map(path_name, paths))
     return InputError(f'{option}: "{selector.text}" matches no compared op; closest is "{nearest}"')

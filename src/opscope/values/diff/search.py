@@ -1,5 +1,6 @@
 """Goes through the runs round by round, and keeps the first fault."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +14,7 @@ from opscope.store.run import RunFolder
 from opscope.values.diff.blame import Blame
 from opscope.values.diff.explaining.causes import Cause, Explanation
 from opscope.values.diff.judge import Judge
-from opscope.values.diff.llama_cpp import QuantisedWeights, recorded_precisions
+from opscope.values.diff.llama_cpp import QuantisedWeights, has_llama_cpp, recorded_precisions
 from opscope.values.diff.outcome import Outcome
 from opscope.values.diff.pairing.matching import Matcher
 from opscope.values.diff.pairing.paths import Paths
@@ -60,6 +61,7 @@ class _Search:
     ) -> None:
         self._reference, self._candidate = reference, candidate
         declared = request.declared.with_recorded(recorded_precisions(reference, candidate))
+        declared.units = reference.units
         self._request, self._progress = replace(request, declared=declared), progress
         for side in (reference, candidate):
             if not side.readers:
@@ -76,6 +78,7 @@ class _Search:
         self._notices: dict[str, None] = {}
         self._done = 0.0
         self._rerun: str | None = None
+        self._misfit: str | None = None
         self._has_own_result = self._has_values = False
         self._blame = Blame(self._scope)
 
@@ -92,9 +95,8 @@ class _Search:
     def _matches(self) -> Iterator[Match]:
         readers = self._reference.readers
         total = sum(reader.row_counts.total() for reader in readers.values())
-        declared, units = self._request.declared, self._reference.units
         quantised = QuantisedWeights(self._reference, self._candidate)
-        judges = {rank: Judge(declared, units, quantised) for rank in readers}
+        judges = {rank: Judge(self._request.declared, quantised) for rank in readers}
         has_parted = False
         for round, steps in self._schedule:
             has_parted &= round.is_decode
@@ -154,11 +156,14 @@ class _Search:
         if self._schedule.last_round < episode[0].candidates[0].number:
             return
         replay, kind = self._request.replay, "model"
-        if not any(pair.candidate.payload is not None for pair in pairs):
+        has_values = any(p.candidate.payload is not None and p.candidate.is_float for p in pairs)
+        # llama.cpp's statistics come with its tokens and its formats, which is enough to go on.
+        by_totals = not has_values and replay is not None and has_llama_cpp(self._candidate)
+        if not has_values and not by_totals:
             if replay is not None:
                 self._notice("the candidate holds no values, so there was nothing to rerun on")
             return
-        self._has_values = True
+        self._has_values |= has_values
         if replay is None:
             rows = episode[0].reference.tensors
             if not any(
@@ -171,17 +176,25 @@ class _Search:
 
         from opscope.values.diff.rerun.guide import Guide
 
-        guide = Guide(episode, self._candidate, self._request.declared, self._reference.units)
-        self._progress(self._done, "Rerunning")
-        try:
-            guide.settle(
-                lambda guide: replay.rerun(guide, self._reference, self._candidate),
-                lambda: self._progress(self._done, "Rerunning with noise"),
+        guide = Guide(episode, self._candidate, self._request.declared)
+
+        def rerun(guide: Guide) -> None:
+            self._progress(
+                self._done, "Rerunning" if guide.sample is None else "Rerunning with noise"
             )
+            replay.rerun(guide, self._reference, self._candidate)
+
+        try:
+            (guide.settle_totals if by_totals else guide.settle)(rerun)
         except InputError:
             raise
         except Exception as error:  # It is the user's code, on values that a fault has made.
-            self._notice(f"the reference could not be rerun to its end: {_gist(error)}")
+            self._notice(f"the reference could not be rerun: {_gist(error)}")
+        if by_totals and not any(pair.status == "fault" for pair in pairs):
+            self._notice(
+                "the candidate holds no values, so a fault that is smaller than all the rounding "
+                "before it can hide; record it with --task tensor to judge each op alone"
+            )
         if any(pair.own_error is not None and pair.reference.name is None for pair in pairs):
             self._rerun = kind
 
@@ -190,12 +203,27 @@ class _Search:
         judged = [pair for pair in pairs if not pair.is_inner]
         self._has_own_result |= any(pair.reference.role == "output" for pair in judged)
         self._blame.weigh(match, judged)
+        self._note_what_was_not_judged(match, pairs)
         self._tally.add(match, pairs)
         if self._blame.fault_at is not None:
             self._schedule.last_round = self._blame.fault_at.round
         if not match.aligns_tokens:  # Otherwise, a round may be met again.
             for round in (match.reference, *match.candidates):
                 round.release()
+
+    def _note_what_was_not_judged(self, match: Match, chosen: list[Pair]) -> None:
+        if len(chosen) < len(match.pairs) and (self._request.only or self._request.ignore):
+            wanted = set(chosen)
+            faults = (p for p in match.pairs if p.status == "fault" and p not in wanted)
+            for pair in itertools.islice(faults, 1):
+                name = path_name((pair.maker or pair.reference.op).path)
+                self._notice(f"{name} would be at fault, but only or ignore leaves it out")
+        # Whoever saved a tensor by name meant it to be compared.
+        for pair in match.misfits[:1] if not match.aligns_tokens else ():
+            if not (pair.reference.op.type and pair.candidate.op.type):
+                ours, theirs = list(pair.shape), list(pair.candidate.shape or ())
+                name = path_name(pair.reference.op.path)
+                self._misfit = self._misfit or f"{name} is {theirs} in the candidate, not {ours}"
 
     def _outcome(self) -> Outcome:
         tally, verdict, finding = self._tally, self._blame.verdict, self._blame.finding
@@ -218,6 +246,7 @@ class _Search:
             verdict=verdict,
             finding=finding and tally.named(finding),
             rerun=self._rerun,
+            precision=self._request.declared.with_all_recorded(tally.precision).name,
             candidate_has_values=self._has_values,
             compared=tally.compared,
             differing=tally.differing,
@@ -227,6 +256,8 @@ class _Search:
             notices=list(self._notices),
             unsettled_round=self._blame.unsettled_round,
         )
+        if self._misfit:
+            outcome = outcome.in_doubt(f"{self._misfit}; save it in the same layout")
         for path in _ran_uncompiled(self._candidate, tally.candidate_paths):
             subject = f'"{path_name(path)}"' if path else "the model"
             outcome = outcome.in_doubt(
@@ -238,8 +269,13 @@ class _Search:
     def _nothing_matched(self) -> InputError:
         unmatched = self._tally.unmatched()
         example = next(iter(unmatched["candidate"]), None)
-        why = next(iter(self._notices), "their shapes differ, or one side has no statistics")
-        if example is not None and " " not in example:
+        why = self._misfit or next(iter(self._notices), "one side may have no statistics")
+        if self._request.only or self._request.ignore:
+            return InputError(
+                "only and ignore leave no output to judge. A kernel is judged with its module, "
+                'and "in:NAME" selects a module with all that is in it'
+            )
+        if example is not None and " " not in example and not self._misfit:
             nearest = closest(example, map(path_name, self._reference.units))
             why = (
                 f'the candidate has "{example}", and the closest in the reference is "{nearest}"; '

@@ -9,9 +9,10 @@ from typing import Any
 from opscope.ops.identity import Namer, OpId, place_name
 from opscope.values.diff.explaining.causes import Explanation
 from opscope.values.diff.explaining.evidence import changed_scalars, counterpart_of_maker
-from opscope.values.diff.judge import growth
+from opscope.values.diff.judge import growth, working_precision
 from opscope.values.diff.outcome import Finding, Row
 from opscope.values.diff.pairs import Match, Pair
+from opscope.values.diff.precision import FLOAT64
 from opscope.values.diff.rows import StoredOp
 
 MAX_ROWS = 10_000
@@ -35,6 +36,7 @@ class Tally:
         self.compared = self.differing = 0
         self.output_error: float | None = None
         self.has_lower_bounds = False
+        self.precision = FLOAT64
         self.candidate_paths: set[str] = set()
         self.harmless_changes: dict[str, str] = {}
         self._unmatched: dict[str, dict[str, None]] = {"reference": {}, "candidate": {}}
@@ -62,6 +64,7 @@ class Tally:
             self._lowest_kept = self._rows[-1][0]
         if match.is_repeat:
             return
+        self.precision = self.precision.join(working_precision(match))
         self._note_unmatched(match)
         for round in match.candidates:
             self._extremes.add(OpId("", None, "forward", min(round.number, 1), 0, round.rank))
@@ -163,7 +166,7 @@ def finding_of(match: Match, pair: Pair, explanation: Explanation) -> Finding:
         candidate_path=counterpart.path if counterpart else None,
         type=(counterpart or op).type or op.type,
         kernel=explanation.kernel.kernel if explanation.kernel else op.kernel,
-        phase=theirs.phase,
+        phase=pair.reference.op.phase,
         round=theirs.round,
         call=op.call,
         rank=theirs.rank,

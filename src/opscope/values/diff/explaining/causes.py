@@ -9,10 +9,12 @@ from opscope.ops.identity import path_name
 from opscope.values.diff.explaining.evidence import (
     changed_scalars,
     counterpart_of_maker,
+    is_recorded_alike,
     one_sided,
     scalars_in,
 )
 from opscope.values.diff.explaining.locating import Located, computes, locate, ran_within
+from opscope.values.diff.llama_cpp import is_llama_cpp
 from opscope.values.diff.pairing.align import full_name
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import of_dtype
@@ -30,7 +32,7 @@ _RANDOM_KERNELS = (
 
 
 class Cause(NamedTuple):
-    kind: str  # inputs, parameter, argument, dtype, shape, op, overflow, random, scale or error
+    kind: str  # one word: parameter, argument, shape, overflow and so on
     text: str
 
 
@@ -39,7 +41,7 @@ class Explanation(NamedTuple):
     kernel: StoredOp | None
     source: str | None
     causes: list[Cause]
-    # Both sides drew random numbers there, so neither is wrong.
+    # Neither side need be wrong: both drew random numbers there, say.
     is_meaningless: bool = False
 
 
@@ -54,7 +56,11 @@ def explain(match: Match, pair: Pair) -> Explanation:
         # A fused or compiled module lists the parameters of the modules in it.
         holder = full_name(pair.reference).rpartition(".")[0]
         owner = ours if holder == ours.path else replace(ours, path=holder, type=None, call=0)
-        return Explanation(owner, located.kernel, source, [_parameter(pair)])
+        # In time, noise alone can take two trainings apart.
+        return Explanation(owner, located.kernel, source, [_parameter(pair)], pair.updates > 1)
+    if pair.is_unexplained:
+        text = "no one op is at fault, yet the result is further off than noise takes it"
+        return Explanation(ours, None, source, [Cause("unexplained", text)])
 
     is_random = _is_random(match.reference, ours), _is_random(round, theirs)
     if any(is_random):
@@ -74,8 +80,8 @@ def explain(match: Match, pair: Pair) -> Explanation:
 def _causes(
     match: Match, pair: Pair, ours: StoredOp, theirs: StoredOp, located: Located
 ) -> Iterator[Cause]:
-    if pair.reference.shape != pair.candidate.shape and pair.error is None:
-        yield Cause("shape", _shapes(pair))
+    if pair.error is None:
+        yield Cause("shape" if pair.is_alike else "dtype", _shapes(pair))
     if math.isinf(pair.error or 0) or math.isinf(pair.own_error or 0):
         yield _not_finite(pair.reference, pair.candidate)
     if pair.is_shifted:
@@ -93,21 +99,23 @@ def _causes(
             (match.candidate_only, theirs, "extra"),
         ):
             # A port's file, or another tool's dump, may simply not hold it.
-            for row in one_sided(rows, op, role)[:2] if theirs.type else ():
+            for row in one_sided(rows, op, role)[:2] if ours.type and theirs.type else ():
                 yield Cause(noun, f"the {noun} {row.name or row.argument or row.index} is {state}")
     if located.kind is not None and not (located.kind == "argument" and changes):
         yield Cause(located.kind, located.text)
-    if pair.own_scale is not None:
+    if pair.own_scale is not None and abs(pair.own_scale) > 1e-3:
         yield Cause("scale", f"the result is the reference's times {pair.own_scale:.4g}")
     yield from (Cause("argument", str(change)) for change in changes if not change.is_number)
     for misfit in () if match.aligns_tokens else match.misfits:
         if misfit.maker is ours and misfit is not pair and misfit.is_alike:
             yield Cause("shape", _shapes(misfit))
-    inputs = (p for p in match.pairs if p.reference.op is ours and p.reference.role != "output")
-    if pair.reference.dtype != pair.candidate.dtype and not any(
-        p.candidate.dtype == pair.candidate.dtype for p in inputs
-    ):
-        yield Cause("dtype", f"the dtype is {pair.candidate.dtype}, not {pair.reference.dtype}")
+    earlier = match.pairs[: match.pairs.index(pair)] if pair.error is not None else [pair]
+    dtype = pair.candidate.dtype
+    if dtype != pair.reference.dtype and all(p.candidate.dtype != dtype for p in earlier):
+        yield Cause("dtype", f"the dtype is {dtype}, not {pair.reference.dtype}")
+    is_port = not (ours.type and theirs.type) and not is_llama_cpp(match.candidates[0])
+    if is_port and any(p.reference.op is not ours for p in earlier[-1:]):
+        yield Cause("unmatched", "its inputs were not compared, so the fault may lie before it")
 
 
 def _given(pair: Pair) -> Cause:
@@ -115,11 +123,13 @@ def _given(pair: Pair) -> Cause:
     if row.op.phase == "backward":
         return Cause("inputs", "the gradient that arrives already differs, so the loss does")
     what = _shapes(pair) if pair.error is None else f"{row.label} has other values"
-    where = ", from code that was not recorded" if row.op.path else ""
+    where = ", from code that was not recorded" if row.op.path or row.op.kernel else ""
     return Cause("inputs", f"the inputs already differ{where}: {what}")
 
 
 def _shapes(pair: Pair) -> str:
+    if not pair.is_alike:
+        return f"{pair.reference.label} is {pair.candidate.dtype}, not {pair.reference.dtype}"
     ours, theirs = (list(row.shape or ()) for row in (pair.reference, pair.candidate))
     return f"the shape of {pair.reference.label} is {theirs}, not {ours}"
 
@@ -128,6 +138,10 @@ def _parameter(pair: Pair) -> Cause:
     ours, theirs = pair.reference, pair.candidate
     if pair.error is None:
         return Cause("shape", _shapes(pair))
+    if pair.updates:
+        when = "the first update" if pair.updates == 1 else f"{pair.updates} rounds of updates"
+        text = f"the parameter {ours.name} differs after {when}, by more than its gradients did"
+        return Cause("optimiser", f"{text}; check the optimiser and its learning rate")
     text = f"the parameter {ours.name} differs"
     tolerance = 2 * max(of_dtype(row.dtype).roundoff for row in (ours, theirs)) + 1e-6
     if pair.flaw is not None:
@@ -153,7 +167,8 @@ def _parameter(pair: Pair) -> Cause:
         elif pair.error > 0.5 and all(
             math.isclose(a or 0, b or 0, rel_tol=tolerance) for a, b in statistics
         ):
-            text += ": it has the same values in another order, as if transposed"
+            text += ": it has the same values in another order"
+            text += ", as if transposed" if len(pair.shape) == 2 else ""
         elif pair.error < 0.05:
             text += "; if it is meant to be rounded or quantised, declare its precision"
     return Cause("parameter", text)
@@ -201,12 +216,10 @@ def _unmatched_submodules(
     match: Match, pair: Pair, ours: StoredOp, theirs: StoredOp
 ) -> tuple[list[StoredOp], list[StoredOp]]:
     round = match.round_of(pair.candidate)
-    keys = "depth", "only", "runtime"
-    coverage = [[scalars_in(r.settings).get(k) for k in keys] for r in (match.reference, round)]
     mine = ran_within(match.reference, ours, pair.reference)
     others = ran_within(round, theirs, pair.candidate)
     # A compiled or fused module shows nothing of what is in it.
-    if coverage[0] != coverage[1] or not mine or not others:
+    if not is_recorded_alike(match.reference, round) or not mine or not others:
         return [], []
     counterparts = match.counterparts_near(pair.candidate)
     matched = set(counterparts.values())

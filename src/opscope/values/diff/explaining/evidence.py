@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from opscope.values.diff.pairs import Match, Pair
-from opscope.values.diff.rows import StoredOp, StoredTensor
+from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
 
 
 class Change(NamedTuple):
@@ -21,7 +21,8 @@ class Change(NamedTuple):
         return float in map(type, values) and {int, float}.issuperset(map(type, values))
 
     def __str__(self) -> str:
-        return f"{self.name} is {json.dumps(self.candidate)}, not {json.dumps(self.reference)}"
+        name = f"argument {self.name}" if self.name.isdecimal() else self.name
+        return f"{name} is {json.dumps(self.candidate)}, not {json.dumps(self.reference)}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,6 +48,15 @@ def _matters(change: Change) -> bool:
         is_mask = max(change.reference, change.candidate) <= -1e4
         return not is_mask and not math.isclose(change.reference, change.candidate, rel_tol=1e-6)
     return change.reference != change.candidate and change.name not in ("dtype", "device")
+
+
+def is_recorded_alike(reference: StoredRound, candidate: StoredRound) -> bool:
+    """If so, a module or a row that one has and the other lacks did not happen there."""
+    ours, theirs = scalars_in(reference.settings), scalars_in(candidate.settings)
+    depths = [settings.get("depth") == "layer" for settings in (ours, theirs)]
+    is_same = all(ours.get(key) == theirs.get(key) for key in ("only", "runtime", "save_child"))
+    are_ours = all("filter_level" in settings for settings in (ours, theirs))
+    return are_ours and is_same and depths[0] == depths[1]
 
 
 def counterpart_of_maker(match: Match, pair: Pair) -> StoredOp | None:

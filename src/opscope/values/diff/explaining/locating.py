@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from opscope.values.diff.explaining.evidence import changed_scalars
+from opscope.values.diff.metrics import distance
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
 
@@ -51,7 +52,9 @@ def locate(match: Match, pair: Pair, theirs: StoredOp, round: StoredRound) -> Lo
     mine = [op for op in ran_within(match.reference, pair.maker, pair.reference) if op.kernel]
     others = [op for op in ran_within(round, theirs, pair.candidate) if op.kernel]
     working = [op for op in others if computes(op)]
-    if not all(any(op.kernel for op in side.ops) for side in (match.reference, round)):
+    if not all(any(op.kernel for op in side.ops) for side in (match.reference, round)) or (
+        pair.reference.role == "parameter_grad"
+    ):
         return Located(None)
     if pair.candidate.role == "parameter":
         readers = (
@@ -75,9 +78,17 @@ def locate(match: Match, pair: Pair, theirs: StoredOp, round: StoredRound) -> Lo
             changes = changed_scalars(op, counterparts[op])
             if changes := [change for change in changes if not isinstance(change.reference, list)]:
                 return Located(counterparts[op], "argument", f"{op.kernel}'s {changes[0]}")
+    if (reader := _reader_of_other_constant(match.reference, mine, counterparts)) is not None:
+        op, row = reader
+        text = (
+            f"a buffer or a constant differs: {row.label} of {op.kernel}, {list(row.shape or ())}"
+        )
+        return Located(counterparts[op], "buffer", text)
     matched = set(counterparts.values())
     missing = [op for op in mine if op not in counterparts and computes(op)]
     extra = [op for op in others if op not in matched and computes(op)]
+    if extra and _names(extra) == _names(missing):
+        return Located(extra[0])
     if extra and missing:
         return Located(
             extra[0], "op", f"it runs {_names(extra)} where the reference runs {_names(missing)}"
@@ -87,6 +98,22 @@ def locate(match: Match, pair: Pair, theirs: StoredOp, round: StoredRound) -> Lo
     if missing:
         return Located(missing[0], "op", f"the reference's {_names(missing)} is missing")
     return Located(counterparts[jump] if jump else working[-1] if working else None)
+
+
+def _reader_of_other_constant(
+    round: StoredRound, kernels: list[StoredOp], counterparts: dict[StoredOp, StoredOp]
+) -> tuple[StoredOp, StoredTensor] | None:
+    """Find an input that no op made and no module was given, and that the candidate has changed."""
+    first_seen = {row.checksum: row for row in reversed(round.tensors)}
+    parameters = {row.checksum for row in round.tensors if row.name}
+    for op in (op for op in kernels if op in counterparts):
+        for ours, theirs in zip(op.tensors, counterparts[op].tensors, strict=False):
+            is_constant = ours.role == "input" and first_seen[ours.checksum] is ours
+            if is_constant and ours.checksum not in parameters and ours.shape == theirs.shape:
+                mine, other = ours.sketch, theirs.sketch
+                if mine is not None and other is not None and distance(mine, other).error > 0.01:
+                    return op, ours
+    return None
 
 
 def _names(ops: list[StoredOp]) -> str:

@@ -1,5 +1,6 @@
 """Builds a round's match: its pairs, placed, ordered and measured."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from opscope.values.diff.pairing.repeats import Aligner
 from opscope.values.diff.pairing.schedule import Step
 from opscope.values.diff.pairing.shards import place_shards
 from opscope.values.diff.pairs import Match, Pair
-from opscope.values.diff.rows import Shape, StoredRound, StoredTensor
+from opscope.values.diff.rows import StoredRound, StoredTensor
 from opscope.values.diff.side import Side
 
 _CACHE_ARGUMENT = re.compile(r"\.layers\.\d+\.")
@@ -50,11 +51,11 @@ class Matcher:
                     advance(1 / len(pairs) / len(steps))
                 if pair.placement and pair.error:
                     match.has_hidden_padding |= pair.placement.same_layout and not pair.metrics
-                    self._excuse_shift(match, pair)
+                    self._excuse_shift(pair)
             match.pairs += pairs
         return match
 
-    def _excuse_shift(self, match: Match, pair: Pair) -> None:
+    def _excuse_shift(self, pair: Pair) -> None:
         """Left padding moves positions. RoPE does not mind that; a learnt table does."""
         assert pair.placement is not None
         if pair.reference.is_float or pair.placement.shift is None:
@@ -68,7 +69,7 @@ class Matcher:
                 theirs.astype(int) - pair.cut(ours), pair.placement.shift
             )
         if pair.is_shifted and not any(row.name for row in pair.reference.op.tensors):
-            pair.is_inner = match.has_shifted_positions = True
+            pair.is_inner = True
 
     def _pairs_of(self, match: Match, step: Step) -> list[Pair]:
         pairs = [pair for rank in step.ranks for pair in self._aligner.align(match, rank)]
@@ -105,7 +106,7 @@ class Matcher:
         if ours.dtype != theirs.dtype and not pair.is_alike and (theirs.op.type or ours.is_float):
             return False
         if step.overlap is None or ours.name is not None:
-            return ours.shape == theirs.shape or _squeezed(ours.shape) == _squeezed(theirs.shape)
+            return ours.shape == theirs.shape or _is_reshaped(ours, theirs)
         placement = step.overlap.place(pair)
         if placement is not None and placement != "whole":
             pair.placement = placement
@@ -121,5 +122,10 @@ def _with_statistics(shards: list[Pair]) -> list[Pair]:
     return shards
 
 
-def _squeezed(shape: Shape | None) -> Shape:
-    return tuple(size for size in shape or () if size != 1)
+def _is_reshaped(ours: StoredTensor, theirs: StoredTensor) -> bool:
+    """Axes of size 1 may come and go. A port may also have joined the batch and the tokens."""
+    mine, others = ([size for size in row.shape or () if size != 1] for row in (ours, theirs))
+    if mine == others or (ours.op.type and theirs.op.type):
+        return mine == others
+    is_joined = len(mine) != len(others) and mine[-1:] == others[-1:]
+    return is_joined and math.prod(mine) == math.prod(others)

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from opscope.ops.dispatch import Kernel, kernel_of
-from opscope.torch_private import operator_named, storage_id
+from opscope.torch_private import operator_named, pop_mode, push_mode, storage_id
 from opscope.values.diff.explaining.evidence import scalars_in
 from opscope.values.diff.judge import working_precision
 from opscope.values.diff.pairs import Match
@@ -117,7 +119,7 @@ class _Trace:
             self._writer, self._is_written = op.parent, True
         try:
             computed: list[Tensor | None] = [*self._compute(kernel, op, inputs)]
-        except (_Unknown, RuntimeError, TypeError, ValueError, IndexError):
+        except (_Unknown, RuntimeError, TypeError, ValueError, LookupError):
             if all(map(self._is_as_stored, inputs)) and op.is_inner:
                 return
             computed = []
@@ -148,8 +150,32 @@ class _Trace:
                 arguments[name] = arguments[name].clone()
         result = self._noise.run(kernel, (), arguments)
         self._weight_storages.clear()
-        parts = result if isinstance(result, tuple | list) else [result]
+        parts = list(result) if isinstance(result, tuple | list) else [result]
+        if (
+            "scaled_dot" in kernel.name
+            and self._noise.precision
+            and self._guide.spells_out_attention
+        ):
+            parts[0] = self._attend_step_by_step(kernel, arguments)
         return [part for part in parts if isinstance(part, Tensor)]
+
+    def _attend_step_by_step(self, kernel: Kernel, given: dict[str, Any]) -> Tensor:
+        if kernel.name.endswith("backward"):
+            raise _Unknown
+        push_mode(self._noise)
+        try:
+            with sdpa_kernel(SDPBackend.MATH):
+                return scaled_dot_product_attention(
+                    given["query"],
+                    given["key"],
+                    given["value"],
+                    attn_mask=given.get("attn_mask", given.get("attn_bias")),
+                    is_causal=given.get("is_causal", False),
+                    scale=given.get("scale"),
+                    enable_gqa=True,
+                )
+        finally:
+            pop_mode()
 
     def _operand(self, row: StoredTensor) -> Tensor:
         if row.note is not None and row.payload is None:  # Uninitialised memory, to be filled.

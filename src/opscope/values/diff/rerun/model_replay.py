@@ -1,7 +1,7 @@
 """Reruns a live reference model under a guide."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 
 from torch import nn
 from torch.backends import mha
@@ -42,7 +42,7 @@ class ModelReplay:
         rerun = _Rerun(
             guide, Noise(guide.sample or 0, lambda tensor: storage_id(tensor) in weights)
         )
-        lending = candidates_weights(roots.units(), guide.matches, candidate)
+        lending = candidates_weights(roots.units(), guide.matches, candidate, guide.sample)
         with state_kept(self._model), lending as lent, rerun.prepared():
             weights.update(map(storage_id, lent))
             if self._drive is not None:
@@ -60,16 +60,16 @@ class _Rerun:
     def __init__(self, guide: Guide, noise: Noise) -> None:
         self._guide, self._noise, self._swapper = guide, noise, Swapper()
         self._matches: Mapping[int, Match] = {}
+        noise.spares_weights = guide.is_llama_cpp
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(self._swapper.undo)
             if self._guide.sample is not None:
-                # A fused kernel rounds once, where a candidate that spells it out rounds each step.
                 stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
                 mha.set_fastpath_enabled(False)
-                if not _fuses_attention(self._guide.matches):
+                if self._guide.spells_out_attention:
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
                 push_mode(self._noise)
                 stack.callback(pop_mode)
@@ -97,8 +97,3 @@ class _Rerun:
 
     def notice(self, text: str) -> None:
         """The recording has said the same."""
-
-
-def _fuses_attention(matches: Sequence[Match]) -> bool:
-    kernels = {op.kernel or "" for match in matches for r in match.candidates for op in r.ops}
-    return any("scaled_dot_product" in kernel for kernel in kernels)

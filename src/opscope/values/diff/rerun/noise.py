@@ -28,6 +28,8 @@ class Noise(ObservingMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.precision: Precision | None = None
         self.is_weight = is_weight
+        # Set where the weights have been rounded already. Their partners' noise stands for sums'.
+        self.spares_weights = False
         # Drawing afresh for every weight would take longer than the model does.
         self._generator = torch.Generator().manual_seed(seed)
         self._pool = torch.rand(
@@ -63,8 +65,8 @@ class Noise(ObservingMode):
         self, tensor: Tensor, precision: Precision, terms: int, is_pointwise: bool
     ) -> Tensor:
         is_weight = self.is_weight(tensor)
-        if is_weight and precision.block is not None:
-            return tensor  # It is the candidate's own, lent for the rerun.
+        if is_weight and self.spares_weights:
+            return tensor
         bits = precision.weight_bits if is_weight else precision.activation_bits
         if bits is not None and not is_pointwise and tensor.dim() > 1:
             tensor = self._on_integer_grid(tensor, bits, precision.block)

@@ -125,7 +125,11 @@ class StoredCalls:
             for name, value in arguments.items()
             if name in accepted or name in given or name not in vars(module)
         }
-        for name in {(row.argument or "").partition(".")[0] for row in inputs if is_cached(row)}:
+        # A prompt's cache is empty, and the model makes one like it.
+        cached = [
+            row for row in inputs if is_cached(row) and len(row.shape or ()) > 2 and row.l2_norm
+        ]
+        for name in {(row.argument or "").partition(".")[0] for row in cached}:
             caches = [
                 cache for result in self._results for _, cache in Contents([("", result)]).caches
             ]
@@ -147,6 +151,8 @@ class StoredCalls:
             tensor = as_tensor(values, row)
         elif 0 in (row.shape or ()):
             tensor = torch.empty(row.shape or (), dtype=getattr(torch, row.dtype))
+        elif not row.is_float and row.min is not None and row.min == row.max:  # as a mask of ones
+            tensor = torch.full(row.shape or (), row.min, dtype=getattr(torch, row.dtype))
         elif row in pairs:
             tensor = self._stored(pairs[row])
         else:
