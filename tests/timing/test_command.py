@@ -7,14 +7,13 @@ import pytest
 SCRIPT = """
 import sys, time, torch
 
-@torch.library.custom_op("test::nap", mutates_args=())
-def nap(x: torch.Tensor) -> torch.Tensor:
-    time.sleep(0.1)
-    return x.clone()
+library = torch.library.Library("test", "DEF")
+library.define("nap(Tensor x) -> Tensor")
+library.impl("nap", lambda x: time.sleep(0.1) or x.clone(), "CPU")
 
 class Nap(torch.nn.Module):
     def forward(self, x):
-        return nap(x)
+        return torch.ops.test.nap(x)
 
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), Nap())
 for _ in range(3):

@@ -57,8 +57,8 @@ def export_markdown(reader: Reader, file: Path) -> int:
 
 @contextlib.contextmanager
 def _written_whole(file: Path) -> Iterator[IO[bytes]]:
-    """An export that fails leaves what was there. A pipe or a device is written to as it is."""
-    is_special = file.exists() and not file.is_file()
+    """An export that fails leaves what was there. A link or a pipe is written to as it is."""
+    is_special = file.is_symlink() or (file.exists() and not file.is_file())
     partial = file if is_special else file.with_name(f".{file.name}.{os.getpid()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

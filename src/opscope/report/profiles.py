@@ -48,7 +48,7 @@ def render_summary(summary: Summary, view: str | None, limit: int | None) -> lis
 
 def _headline(main: SectionSummary, summary: Summary) -> list[str]:
     ops = main.ops
-    speed = f" ({main.tokens * 1e9 / main.round_ns:,.1f} tokens/s)" if main.tokens else ""
+    speed = f" ({main.tokens * 1e9 / max(main.round_ns, 1):,.1f} tokens/s)" if main.tokens else ""
     threads = f" on {counted(main.threads, 'thread')}" if main.threads else ""
     first = f"{main.name.capitalize()} takes {time_text(main.round_ns)} a round{threads}{speed}"
     if summary.is_partial:
@@ -141,7 +141,8 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
     if main.peak_flops_per_s and main.peak_bytes_per_s:
         notes.append(
             "Rates are predicted work over measured time; in brackets, of the peaks of "
-            f"{main.peak_flops_per_s / 1e9:,.0f} GFLOP/s and {main.peak_bytes_per_s / 1e9:.1f} GB/s."
+            f"{main.peak_flops_per_s / 1e9:,.0f} GFLOP/s and "
+            f"{main.peak_bytes_per_s / 1e9:.1f} GB/s."
         )
     if main.peaks_may_be_low:
         notes.append("Other programs had the cores as the peaks were measured; waits may be long.")
