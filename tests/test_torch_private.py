@@ -191,3 +191,34 @@ def test_one_modules_compiler_compiles_another_for_its_own_constants():
             assert str(step / 16) in graphs[-1]
     private.set_compiler(norm, None)
     assert not private.is_compiled(norm)
+
+
+def test_a_mode_can_be_put_beneath_the_others():
+    seen = []
+
+    class Mode(private.ObservingMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **(kwargs or {}))
+
+    upper, lower = Mode(), Mode()
+    with upper:
+        private.push_mode_beneath(lower)
+        torch.empty(1)
+        private.remove_mode(lower)
+    assert seen == [upper, lower]
+
+
+def test_an_overload_knows_its_family():
+    assert private.operator_family(aten.add.Tensor) is aten.add
+
+
+def test_a_subclass_can_be_asked_plainly():
+    class Secretive(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            raise AssertionError(func)
+
+    tensor = torch.ones(3).as_subclass(Secretive)
+    with private.plain_tensor_methods():
+        assert tensor.shape == (3,)

@@ -7,14 +7,11 @@
 #include "clock.h"
 #include "hooks.h"
 
-/* Nothing can be flushed while an op runs, so this bounds one op's shares: 8 MB. */
-enum { MAX_SHARES = 1 << 17 };
-
 typedef void (*Parallel)(void (*)(void *), void *, unsigned, unsigned);
 
 typedef struct {
     Share *shares;
-    size_t count, capacity, listeners;
+    size_t count, capacity, limit, listeners;
     int64_t regions, dropped;
     bool in_region;
     Share *working_on; /* NULL in a nested region, whose barriers are not the team's */
@@ -35,9 +32,9 @@ static void make_key(void) { pthread_key_create(&freed_at_exit, free); }
 
 static bool make_room(Log *log, size_t more) {
     size_t needed = log->count + more;
+    if (needed > log->limit) return false;
     if (needed <= log->capacity) return true;
-    if (needed > MAX_SHARES) return false;
-    size_t capacity = 2 * needed < MAX_SHARES ? 2 * needed : MAX_SHARES;
+    size_t capacity = 2 * needed < log->limit ? 2 * needed : log->limit;
     Share *shares = aligned_alloc(sizeof(Share), capacity * sizeof(Share));
     if (!shares) return false;
     if (log->count) memcpy(shares, log->shares, log->count * sizeof(Share));
@@ -105,9 +102,9 @@ void on_barrier(void) { wait_at(BARRIER); }
 void on_loop_end(void) { wait_at(LOOP_END); }
 void on_sections_end(void) { wait_at(SECTIONS_END); }
 
-Bookmark regions_listen(void) {
+Bookmark regions_listen(size_t max_shares) {
     Log *log = &own_log;
-    if (!log->listeners++) log->count = 0;
+    if (!log->listeners++) log->count = 0, log->limit = max_shares;
     return (Bookmark){log->count, log->regions, log->dropped};
 }
 

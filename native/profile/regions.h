@@ -21,7 +21,7 @@ typedef struct {
 } Heard;
 
 /* Between these two, the regions that this thread opens are recorded. Pairs may nest. */
-Bookmark regions_listen(void);
+Bookmark regions_listen(size_t max_shares);
 Heard regions_collect(Bookmark since);
 
 void on_parallel(void (*body)(void *), void *data, unsigned threads, unsigned flags);

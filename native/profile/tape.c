@@ -5,6 +5,9 @@
 #include "allocations.h"
 #include "clock.h"
 
+/* Nothing can be flushed while an op runs, so its shares have a bound of their own. */
+enum { TAPES_TO_AN_OP = 8 };
+
 typedef struct {
     int64_t number, entered_ns, start_ns;
     Bookmark bookmark;
@@ -27,7 +30,8 @@ static void *extend(Buffer *buffer, size_t size) {
 }
 
 static Started start_op(Tape *tape, int64_t entered_ns) {
-    Started started = {tape->next_number++, entered_ns, 0, regions_listen(), timing};
+    Bookmark bookmark = regions_listen(TAPES_TO_AN_OP * tape->max_rows);
+    Started started = {tape->next_number++, entered_ns, 0, bookmark, timing};
     timing = tape;
     allocations_reset_peak();
     started.start_ns = now_ns();
