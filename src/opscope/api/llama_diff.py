@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opscope.api.options import Options
 from opscope.api.runs import open_store
 from opscope.errors import InputError
 from opscope.formats.ggml.dump import RUNTIME
+from opscope.inputs.model_request import ModelRequest
 from opscope.ops.identity import path_name
 from opscope.store.manifest import MANIFEST
 from opscope.store.run import RunFolder
@@ -57,6 +57,7 @@ def _names_a_model(reference: Path) -> bool:
 def compare_with_model(model: "nn.Module", store: RunFolder, request: Request) -> Outcome:
     from opscope.api.diffing import searched
     from opscope.api.dumping import recording
+    from opscope.api.options import Options
     from opscope.values.diff.rerun.model_replay import ModelReplay
 
     steps, notice = _steps(store)
@@ -86,6 +87,42 @@ def compare_with_model(model: "nn.Module", store: RunFolder, request: Request) -
             )
         outcome = searched(reference, store, replace(request, replay=ModelReplay(model, drive)))
     return replace(outcome, notices=[*outcome.notices, *filter(None, [notice])])
+
+
+def settled_by_its_model(
+    reference: RunFolder, candidate: RunFolder, request: Request
+) -> Outcome | None:
+    """Rerun the model that the reference run names, if this machine still has it unchanged."""
+    from opscope.api.diffing import searched
+
+    roots = reference.batches("ops", reference.ranks()[0], ("arguments",))
+    first = next((batch["arguments"][0].as_py() for batch in roots if batch.num_rows), None)
+    name = scalars_in(first).get("name_or_path")
+    if not isinstance(name, str) or not name or not _is_at_hand(name):
+        return None
+    from opscope.inputs.hub import load_alone
+    from opscope.values.diff.rerun.model_replay import ModelReplay
+
+    try:
+        replay = ModelReplay(load_alone(ModelRequest(name)))
+        outcome = searched(reference, candidate, replace(request, replay=replay))
+    except InputError:
+        return None
+    notice = f"{name}, which the reference recorded, was rerun as --replay would have"
+    return replace(outcome, notices=[notice, *outcome.notices])
+
+
+def _is_at_hand(name: str) -> bool:
+    """Nothing is downloaded that was not asked for."""
+    if os.path.lexists(Path(name, "config.json")):
+        return True
+    try:
+        from huggingface_hub import try_to_load_from_cache
+
+        files = "model.safetensors", "model.safetensors.index.json"
+        return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+    except (ImportError, ValueError):
+        return False
 
 
 @contextlib.contextmanager

@@ -98,10 +98,11 @@ class GraphDump:
             path: max(terms, self._float16_terms.get(path, 0))
             for path, terms in outline.float16_terms.items()
         }
-        columns = {"precision": outline.precisions, "float16_terms": self._float16_terms}
         self._recording.set_model(
             [
-                unit.describe() | {name: by_path.get(path) for name, by_path in columns.items()}
+                unit.describe()
+                | {"precision": outline.precisions.get(path)}
+                | {"float16_terms": self._float16_terms.get(path)}
                 for path, unit in outline.units.items()
             ]
         )

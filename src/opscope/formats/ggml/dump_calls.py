@@ -107,7 +107,7 @@ class Outline:
     def _borders(self, call: Call) -> Iterator[Slot]:
         unit, inside = call.unit, range(call.first, call.last + 1)
         sources = [source for node in inside for source in self.tensors[node].sources]
-        key = _ARGUMENTS.get(unit.type_name, "input")
+        key: str | None = _ARGUMENTS.get(unit.type_name, "input")
         if self.tokens is not None and self.tokens in sources:
             key = key if unit.parent else "input_ids"
             yield Slot("input", key, self.tokens, self.tensors[self.tokens].shape(2), 0, True)
