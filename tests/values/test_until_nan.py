@@ -10,6 +10,7 @@ import pytest
 import torch
 from models import TOKENS, hugging_face, toy
 from torch import nn
+from torch.distributions import Categorical, Normal, kl_divergence
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -194,6 +195,23 @@ def test_a_large_tensor_that_is_only_ever_scaled(out, grow):
     assert saved(out, found)[0].item() == pytest.approx(1e36)
 
 
+@pytest.mark.parametrize("rate", [NAN, INF])
+def test_a_learning_rate_that_is_not_finite(out, rate):
+    model = around(torch.tanh)
+    found = origin(model, out, lambda m: train(m, 1, torch.optim.SGD(m.parameters(), rate)))
+    assert (found["name"], found["cause"]) == ("outside/aten.add_", "computed")
+
+
+def test_running_statistics_that_overflow(out):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    clean(model, out)
+    found = origin(model, out, lambda m: train(m, data=lambda: batch() * 1e21), force=True)
+    assert (found["name"], found["value"]) == ("1/aten.native_batch_norm", "+Inf")
+    outputs = [row for row in found["tensors"] if row["role"] == "output"]
+    assert [row["index"] for row in outputs] == list(range(len(outputs)))
+    assert [row["argument"] for row in outputs if row["inf_count"]] == ["running_var"]
+
+
 def test_gradient_clipping(out):
     def run(model):
         (model(batch()).sum() * 1e30).backward()
@@ -284,6 +302,27 @@ def test_a_masked_target_is_an_alarm(out):
     assert found["kernel"] == "aten.nll_loss_forward"
 
 
+def test_a_filled_in_infinity_is_not_called_data(out):
+    loss = lambda y: (y + torch.full((4,), -INF)).sum()  # noqa: E731
+    found = origin(around(torch.tanh), out, lambda model: train(model, loss=loss))
+    assert (found["name"], found["cause"]) == ("outside/aten.full", "computed")
+
+
+@pytest.mark.parametrize("mask", ["masked_fill", "given"])
+def test_the_divergence_of_masked_policies(out, mask):
+    def loss(y):
+        old, new = (Categorical(logits=MASKS[mask](y.detach() * n, KEEP)) for n in (1, 2))
+        return y.mean() + kl_divergence(old, new).mean()
+
+    clean(around(torch.tanh), out, lambda model: train(model, loss=loss))
+
+    def narrow(y):
+        return kl_divergence(Normal(y, 1), Normal(0, 1e-30)).mean()
+
+    found = origin(around(torch.tanh), out, lambda model: train(model, loss=narrow), force=True)
+    assert found["torch_source"].startswith("torch/distributions/kl.py")
+
+
 def noise(*shape):
     blank = torch.empty(shape)
     blank.numpy()[...] = np.nan
@@ -335,9 +374,9 @@ def test_uninitialised_memory_that_reaches_the_loss(out):
     assert (found["name"], found["cause"]) == ("1/aten.add", "uninitialised")
 
 
-def scaled_training(model, steps=30, **kind):
+def scaled_training(model, steps=30, make=torch.amp.GradScaler, **kind):
     optimizer = torch.optim.AdamW(model.parameters(), **kind)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    scaler = make("cpu", init_scale=2.0**24)
     for _ in range(steps):
         optimizer.zero_grad()
         for _ in range(2):
@@ -355,6 +394,22 @@ def scaled_training(model, steps=30, **kind):
 def test_a_skipped_step_is_no_alarm(out, kind):
     scale = clean(around(torch.tanh), out, lambda model: scaled_training(model, 12, **kind))
     assert 2.0**12 < scale < 2.0**24
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_scaler_that_overrides_scale(out, is_late):
+    def define():
+        class Sharded(torch.amp.GradScaler):  # Like FSDP's, it does not call the base's method.
+            def scale(self, loss):
+                if self._scale is None:
+                    self._lazy_init_scale_growth_tracker(loss.device)
+                return loss * self._scale
+
+        return Sharded
+
+    early = None if is_late else define()
+    run = lambda model: scaled_training(model, 12, early or define())  # noqa: E731
+    assert clean(around(torch.tanh), out, run) < 2.0**24
 
 
 def test_real_faults_under_a_scaler(out):

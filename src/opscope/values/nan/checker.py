@@ -54,7 +54,8 @@ class Checker:
         for operand in inputs if will_wait else ():
             if operand.is_float and operand.is_read:
                 operand.reading = peak_of(operand.values)
-        written = [o for o in inputs if o.argument in kernel.writes] if kernel.writes else []
+        writes = event.writes
+        written = [o for o in inputs if o.argument in writes] if writes else []
         if written:
             event.outputs = [
                 Operand(o.key, index, o.values, o.storage, True, o.is_parameter)
@@ -72,7 +73,10 @@ class Checker:
         returned = [o for o in operands_of(_numbered(result)) if o.is_float]
         if returned:
             storages = {operand.storage for operand in returned}
-            event.outputs = returned + [o for o in event.outputs if o.storage not in storages]
+            others = [o for o in event.outputs if o.storage not in storages]
+            for index, operand in enumerate(others, returned[-1].index + 1):
+                operand.index = index
+            event.outputs = returned + others
         if kernel is not None and kernel.is_collective and not event.outputs:
             event.outputs = [operand for operand in event.inputs if operand.is_float]
         if not event.outputs:
@@ -135,7 +139,7 @@ class Checker:
             return
 
         # An optimiser's step counts would pass for the fastest growth of all.
-        is_counter = not event.is_training and not outputs[0].values.dim() and _writes(event)
+        is_counter = not event.is_training and not outputs[0].values.dim() and event.writes
         if event.has_started and not is_counter:
             known = [p for o in event.inputs if o.is_read and (p := ledger.peak(o)) is not None]
             output_peak = max(output.peak[0] for output in outputs)
@@ -160,10 +164,6 @@ def _unread_as(event: Event) -> Lead | None:
     if event.kernel.is_collective:
         return _RECEIVED
     return _BLANK if traits_of(event.kernel).is_blank else None
-
-
-def _writes(event: Event) -> bool:
-    return event.kernel is not None and bool(event.kernel.writes)
 
 
 def _numbered(result: Any) -> Keyed:

@@ -17,6 +17,7 @@ from opscope.ops.dispatch import Kernel
 from opscope.ops.identity import OpId
 from opscope.torch_private import out_arguments, unobserved
 
+RUNNING_STATISTICS = frozenset(("running_mean", "running_var"))
 _NO_NEW_VALUES = ("_unsafe_view", "_local_scalar_dense")
 # These look at nothing but the shape of their first argument.
 _FILLERS = ("copy", "fill", "zero", "bernoulli", "uniform", "normal", "random", "exponential")
@@ -135,6 +136,13 @@ class Event:
     def numbers(self) -> list[float]:
         lists = (v if isinstance(v, list | tuple) else (v,) for _, v in self.scalars)
         return [n for values in lists for n in values if isinstance(n, int | float)]
+
+    @property
+    def writes(self) -> frozenset[str]:
+        """The arguments that it overwrites. A batch norm's schema does not own up to them."""
+        declared = frozenset(self.kernel.writes if self.kernel else ())
+        is_tracking = "batch_norm" in self.type_name and ("training", True) in self.scalars
+        return declared | RUNNING_STATISTICS if is_tracking else declared
 
     @property
     def has_non_finite_scalar(self) -> bool:

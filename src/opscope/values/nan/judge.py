@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from opscope.kernels.peaks import NAN, NEG_INF
-from opscope.values.nan.events import Event, Operand
+from opscope.values.nan.events import RUNNING_STATISTICS, Event, Operand
 from opscope.values.nan.ledger import Lead, Ledger
 from opscope.values.nan.owners import Owners
 
@@ -83,6 +83,8 @@ class Judge:
         if only_constants and is_new and _is_scalar(event):
             return Lead("constant")
         is_mask = event.flags == NEG_INF
+        if not is_mask and _spoils_parameter(event):  # As a learning rate of NaN does.
+            return self._computed(event)
         if not event.is_training:
             return Lead("found", event.without_values(), is_mask, _DATA)
         if is_mask:
@@ -97,6 +99,8 @@ class Judge:
         # The gradient of a norm, say, divides by zero and then masks the result.
         if event.node is not None:
             return Lead("backward", self._kept(event))
+        if _is_in_formula(event):
+            return Lead("formula", self._kept(event))
         if came_from is None and (event.flags == NEG_INF or _is_aside(event)):
             return Lead("quiet", self._kept(event), _is_aside(event) or _makes_mask(event))
         if not event.has_started:
@@ -112,7 +116,8 @@ class Judge:
             if not turned and not _is_loss(event):
                 return lead
             takes_masks = any(word in event.type_name for word in ("softmax", "attention", "loss"))
-            if takes_masks or lead.kind == "written" or event.node is not None:
+            is_formula = event.node is not None or _is_in_formula(event)
+            if takes_masks or lead.kind == "written" or is_formula:
                 return self._computed(event, came_from=lead.event)
         elif not _does_harm(event, lead, turned):
             return lead
@@ -124,7 +129,9 @@ class Judge:
 
     def _blame(self, lead: Lead, event: Event | None, operand: Operand | None) -> AlarmError:
         assert lead.event is not None
-        if lead.kind != "found":
+        # Only a model's input or a label is data, not what the program filled in on the way.
+        is_filled_in = event is None and lead.event.has_non_finite_scalar
+        if lead.kind != "found" or is_filled_in:
             later = event if event and event.moment != lead.event.moment else None
             return AlarmError(lead.event, _CAUSES.get(lead.kind, "computed"), surfaced_in=later)
         event = event or lead.event
@@ -143,11 +150,13 @@ def _gravity(operand: Operand, lead: Lead) -> tuple[bool, bool, bool]:
 
 
 def _does_harm(event: Event, lead: Lead, turned: bool) -> bool:
-    if _is_loss(event) or any(o.is_parameter and o.peak[1] for o in event.outputs):
+    if _is_loss(event) or _spoils_parameter(event):
         return True
     match lead.kind:
         case "backward":
             return lead.event is None or event.node != lead.event.node
+        case "formula":
+            return not _is_in_formula(event)
         case "scaled" | "received":
             return event.in_model and event.node is None
         case "found" | "early":
@@ -157,6 +166,14 @@ def _does_harm(event: Event, lead: Lead, turned: bool) -> bool:
         case "written":
             return turned
     return False
+
+
+def _spoils_parameter(event: Event) -> bool:
+    return any(output.is_parameter and output.peak[1] for output in event.outputs)
+
+
+def _is_in_formula(event: Event) -> bool:
+    return (event.torch_source or "").startswith("torch/distributions/kl.py:")
 
 
 def _is_loss(event: Event) -> bool:
@@ -176,6 +193,8 @@ def _is_aside(event: Event) -> bool:
     """Say whether only what a kernel keeps for its backward is affected, as a logsumexp is."""
     if event.op.kernel == "aten._ctc_loss":  # `zero_infinity` is applied after it.
         return True
+    if any(output.key in RUNNING_STATISTICS and output.peak[1] for output in event.outputs):
+        return False
     first = event.outputs[0]
     is_tuple = event.kernel is not None and not event.kernel.writes and first.index == 0
     return is_tuple and not first.peak[1]

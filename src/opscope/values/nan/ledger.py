@@ -17,6 +17,7 @@ LeadKind = Literal[
     "early",  # computed before the first round
     "quiet",  # a computed infinity that a softmax or an exp may yet absorb
     "backward",  # computed by a gradient's formula, which may yet mask it
+    "formula",  # computed inside torch's `kl_divergence`, which masks its 0 * inf afterwards
     "scaled",  # a scaled gradient's overflow
 ]
 
