@@ -75,12 +75,12 @@ class Choice:
             self._matched.update([selector] if found.any() else [])
             return found
 
-        taken: NDArray[np.bool_] = np.full(len(rows), not self._wanted.only)
+        taken = np.full(len(rows), not self._wanted.only)
         for selector in self._wanted.only:
             taken |= matches(selector)
         for selector in self._wanted.ignore:
             taken &= ~matches(selector)
-        return taken
+        return np.asarray(taken, np.bool_)
 
     def unmatched(self) -> dict[Selector, str]:
         """Explain each selector that has matched no row so far."""

@@ -69,7 +69,7 @@ class Section:
         group = np.array([numbers.setdefault(n, len(numbers)) for n in self._names(by)])
 
         def column(name: str) -> Numbers:
-            return ledger.by_line.column(name, len(ledger.lines))[index]
+            return ledger.by_line.column(name, len(ledger.lines)).take(index)
 
         means = {name: np.bincount(group, column(name)) / len(self.rounds) for name in _SUMMED}
         means["serial"] = np.maximum(means["time"] - sum(means[name] for name in PARTS), 0)
