@@ -34,7 +34,8 @@ def more(rows: Sequence[object], limit: int | None) -> list[str]:
 def render_summary(summary: Summary, view: str | None, limit: int | None) -> list[str]:
     """Without a view, show the main section in all of the usual ones. A limit of 0 is none."""
     if not summary.sections:
-        return ["No op was recorded.", *_caveats(summary)]
+        untimed = "No chosen op has a time; fused and skipped nodes have none."
+        return [untimed if summary.is_partial else "No op was recorded.", *_caveats(summary)]
     main = summary.main_section()
     lines = [*_headline(main, summary), "", *_sections_table(summary)]
     if view is None:

@@ -67,6 +67,10 @@ def changes_between(reference: RunFolder, candidate: RunFolder, wanted: Wanted) 
         if selector in old.reader.choice.unmatched():
             raise InputError(problem)
     pairs = [(found, s) for s in new.sections if (found := old.section_like(s))]
+    for profile in (old, new):
+        if not profile.sections and not profile.store.is_whole():
+            reasons = profile.store.notices() or ["record it again"]
+            raise InputError(f"{profile.store.folder}: no op can be read; {reasons[0]}")
     if not pairs:
         held = (" and ".join(s.name for s in p.sections) or "no ops" for p in (old, new))
         raise InputError(
