@@ -292,11 +292,11 @@ def test_a_result_that_cannot_be_compared_is_a_fault(finish, cause):
 def test_a_lost_gradient_is_a_fault():
     model = toy()
     detached, frozen = twin(model), twin(model)
-    detached.blocks[1].act.register_forward_pre_hook(lambda module, x: x[0].detach())
+    detached.blocks[1].up.register_forward_hook(lambda module, x, y: y.detach())
     frozen.blocks[0].up.bias.requires_grad_(False)
     found = opscope.compare(model, detached, TOKENS, backward=True)
     assert (found.verdict, found.finding.phase) == ("fault", "backward")
-    assert found.culprit in ("blocks.1", "blocks.1.act")
+    assert found.culprit == "blocks.1.up"
     assert_fault(opscope.compare(model, frozen, TOKENS, backward=True), "blocks.0.up", "frozen")
 
 

@@ -486,3 +486,22 @@ def test_options_that_do_not_apply_are_refused(out, option):
     with pytest.raises(opscope.InputError, match=f"--{next(iter(option))} cannot be used with"):
         opscope.dump(toy(), out, until_nan=True, **option).__enter__()
     assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["1", "1/aten.pow"])
+def test_an_ignored_op_is_an_alarm_only_if_it_does_harm(out, name):
+    def zeroed(x):
+        scale = torch.zeros(4).pow(-0.5)
+        return x * scale.masked_fill(scale.isinf(), 0)
+
+    def step(function, **options):
+        model = around(function)
+        with opscope.dump(model, out, until_nan=True, force=True, **options):
+            model(batch()).sum().backward()
+
+    with pytest.raises(FloatingPointError, match=r"1/aten\.pow"):
+        step(zeroed)
+    step(zeroed, ignore=[name, "nowhere"])
+    assert opscope.load_run(out).notices == ['ignore: "nowhere" matched no op; check the name']
+    with pytest.raises(FloatingPointError, match=r"1/aten\.pow"):
+        step(lambda x: x * torch.zeros(4).pow(-0.5), ignore=name)

@@ -33,6 +33,7 @@ def dump(
     *,
     backward: bool = False,
     until_nan: bool = False,
+    ignore: str | Iterable[str] | None = None,
     format: Format = "opscope",
     max_bytes: int = DEFAULT_MAX_BYTES,
     force: bool = False,
@@ -49,6 +50,7 @@ def dump(
         backward: Record gradients too.
         until_nan: Instead, check every kernel in the block, and end the block at the first that
             makes a NaN or an Inf. Only that op is stored.
+        ignore: With `until_nan`, ops whose NaN or Inf is an alarm only if it reaches the loss.
         format: "atb" also writes msProbe's ATB tree, in `out`.
         max_bytes: Recording stops at this size, and the model runs on.
         force: Replace a run that is in `out`.
@@ -63,6 +65,7 @@ def dump(
         only=as_names(only),
         backward=backward,
         until_nan=until_nan,
+        ignore=as_names(ignore) if ignore else (),
         config=None if config is None else str(Path(config).absolute()),
         format=format,
         max_bytes=max_bytes,

@@ -22,6 +22,7 @@ class Options:
     only: tuple[str, ...] = ()
     backward: bool = False
     until_nan: bool = False
+    ignore: tuple[str, ...] = ()
     config: str | None = None
     format: Format = "opscope"
     # Where ATB's tree goes, if not in the run folder.
@@ -48,9 +49,14 @@ class Options:
         _check_count("rounds", self.rounds, least=1)
         if self.until_nan:
             self._refuse_beside_until_nan()
+        elif self.ignore:
+            raise InputError("--ignore is for --until-nan; a dump chooses its ops with --only")
         self.settings()
 
     def _refuse_beside_until_nan(self) -> None:
+        for selector in parse_selectors(self.ignore):
+            if selector.id or selector.device:
+                raise InputError(f'--ignore "{selector.text}": give a name or a pattern instead')
         names = ("task", "depth", "only", "backward", "config")
         given = [name for name in names if getattr(self, name)]
         given += ["format"] if self.format != "opscope" else []
@@ -86,7 +92,7 @@ class Options:
     @classmethod
     def from_json(cls, text: str) -> "Options":
         fields = json.loads(text)
-        return cls(**fields | {"only": tuple(fields["only"])})
+        return cls(**fields | {name: tuple(fields[name]) for name in ("only", "ignore")})
 
 
 def parse_size(text: str) -> int:

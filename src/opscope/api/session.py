@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from opscope.api.options import Options
 from opscope.ops.observer import Subscriber
 from opscope.ops.roots import Roots
+from opscope.ops.selector import parse_selectors
 from opscope.ops.tracker import Tracker
 from opscope.store.recording import Mirror, Recording
 from opscope.store.run import RunFolder
@@ -40,7 +41,9 @@ class Session:
         if options.until_nan:
             from opscope.values.nan import watch
 
-            self.watch = watch.Watch(self.recording, roots, self.dump.describe_model)
+            self.watch = watch.Watch(
+                self.recording, roots, self.dump.describe_model, parse_selectors(options.ignore)
+            )
 
         subscribers: list[Subscriber] = [self.watch or self.dump]
         if options.kind == "inspect":

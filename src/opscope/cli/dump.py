@@ -26,6 +26,10 @@ def dump(
         bool,
         typer.Option("--until-nan", help="Stop at the first op that makes NaN or Inf; name it."),
     ] = False,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="With --until-nan: an op whose NaN is discarded."),
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="A JSON file that decides instead, and is reloaded live.")
     ] = None,
@@ -78,6 +82,7 @@ def dump(
             only=tuple(only or ()),
             backward=backward,
             until_nan=until_nan,
+            ignore=tuple(ignore or ()),
             config=None if config is None else str(config.absolute()),
             max_bytes=parse_size(max_size),
             root=root,

@@ -158,7 +158,7 @@ def _status(match: Match, pair: Pair, limit: float) -> Status:
     if not pair.reference.is_float:
         # Rounding can flip an argmax, but only if floats went in that differed.
         return "open" if pair.inherited and pair.maker else "fault"
-    if pair.error > limit:
+    if pair.error > limit and not (pair.inherited and _is_through_kink(pair)):
         return "fault"
     if pair.maker is None:
         # The caller's code, such as a loss, is not in the runs, and neither is its fault.
@@ -167,6 +167,13 @@ def _status(match: Match, pair: Pair, limit: float) -> Status:
         return "open" if pair.reference.op.path else "fault"
     has_grown = pair.error > pair.inherited + pair.bound
     return "fault" if has_grown and has_direct_evidence(match, pair) else "open"
+
+
+def _is_through_kink(pair: Pair) -> bool:
+    """A ReLU's gradient is all or nothing, and rounding may take an input across zero."""
+    forward = pair.reference.op.forward
+    rows = forward.tensors if forward and pair.maker is forward else []
+    return any(row.role == "output" and row.min == 0 for row in rows)
 
 
 def _masks_differ_in_kind(match: Match) -> bool:

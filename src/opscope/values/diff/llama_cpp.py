@@ -41,10 +41,12 @@ def errors_of_sums(side: Side) -> dict[str, float]:
     """Return, by path, what adding up in float16 can do, which no rerun in PyTorch shows."""
     errors = {}
     for entry in (entry for entry in side.model if entry.get("float16_terms")):
-        # Each partial sum is rounded, and those errors add up as a random walk.
-        error = of_dtype("float16").roundoff * math.sqrt(entry["float16_terms"])
+        # Roundings add up as a random walk, until terms are small enough beside their sum to be
+        # lost one after another. The worst case is `terms`; 1,700 tokens were seen to reach 1/24.
+        terms = entry["float16_terms"]
+        error = of_dtype("float16").roundoff * (math.sqrt(terms) / 2 + terms / 8)
         # In a run of layers, the block answers for its attention.
-        errors[entry["path"]] = errors[entry["parent"]] = error / 2
+        errors[entry["path"]] = errors[entry["parent"]] = error
     return errors
 
 

@@ -49,6 +49,8 @@ class Pair:
     is_trained: bool = False
     # In how many rounds it had, if that is why it differs.
     updates: int = 0
+    # Noise alone takes two trainings apart in time, and may have done so.
+    may_be_drift: bool = False
     # Positions that differ just as the padding does.
     is_shifted: bool = False
     # A result that is further off than noise gets, though no op on the way was.

@@ -43,7 +43,7 @@ class Parameters:
         apart, allowed = zip(*map(self._distances, trained), strict=True)
         has_parted = not is_after_noise or math.hypot(*apart) > math.hypot(*allowed)
         for pair in moved:
-            pair.updates = self.updates
+            pair.updates, pair.may_be_drift = self.updates, is_after_noise and self.updates > 1
             distance, limit = self._distances(pair)
             if is_after_noise and not (has_parted and distance > limit):
                 pair.status, pair.own_error = "inherited", None

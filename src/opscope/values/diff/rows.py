@@ -136,7 +136,8 @@ class RoundReader:
         self._settings: dict[int, str | None] = {}
         for batch in store.batches("rounds", rank, ("round", "stage", "settings")):
             for number, stage, settings in zip(*map(_to_list, batch.columns), strict=True):
-                self._settings[number] = settings
+                # Another tool's are a guess.
+                self._settings[number] = None if "source_format" in store.manifest else settings
                 if stage == "decode":
                     self.decoding.add(number)
 

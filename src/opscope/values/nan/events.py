@@ -126,6 +126,7 @@ class Event:
     has_started: bool = True
     # It is part of a model, or of a graph that may be differentiated.
     is_training: bool = True
+    is_ignored: bool = False
     kernel: Kernel | None = None  # None for a compiled module
     scalars: Keyed = field(default_factory=list)
     inputs: list[Operand] = field(default_factory=list)

@@ -96,6 +96,8 @@ class Judge:
     def _computed(self, event: Event, came_from: Event | None = None) -> Lead:
         if _is_scaled(event):
             return Lead("scaled", self._kept(event))
+        if event.is_ignored:
+            return Lead("ignored", self._kept(event))
         # The gradient of a norm, say, divides by zero and then masks the result.
         if event.node is not None:
             return Lead("backward", self._kept(event))

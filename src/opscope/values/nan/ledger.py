@@ -18,6 +18,7 @@ LeadKind = Literal[
     "quiet",  # a computed infinity that a softmax or an exp may yet absorb
     "backward",  # computed by a gradient's formula, which may yet mask it
     "formula",  # computed inside torch's `kl_divergence`, which masks its 0 * inf afterwards
+    "ignored",  # made by an op that the user says is harmless
     "scaled",  # a scaled gradient's overflow
 ]
 

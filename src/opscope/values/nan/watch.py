@@ -16,6 +16,7 @@ from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.roots import Roots
 from opscope.ops.round import Round
+from opscope.ops.selector import Selector
 from opscope.ops.source import caller_source
 from opscope.ops.tree import Tree
 from opscope.store.launch import current_launch
@@ -25,6 +26,7 @@ from opscope.values.nan.checker import Checker
 from opscope.values.nan.events import Event, traits_of
 from opscope.values.nan.evidence import save_origin
 from opscope.values.nan.history import History
+from opscope.values.nan.ignoring import Ignored
 from opscope.values.nan.judge import AlarmError
 from opscope.values.nan.lines import ForwardLines, torch_source
 from opscope.values.nan.origin import OUTSIDE, Origin, first_origin
@@ -46,7 +48,14 @@ class Watch(Observer):
 
     kernels = backward = True
 
-    def __init__(self, recording: Recording, roots: Roots, describe: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        roots: Roots,
+        describe: Callable[[], None],
+        ignore: Sequence[Selector],
+    ) -> None:
+        self._ignored = Ignored(ignore, roots) if ignore else None
         self.origin: Origin | None = None
         self.scaling = Scaling()
         self._recording, self._roots, self._describe_model = recording, roots, describe
@@ -179,6 +188,7 @@ class Watch(Observer):
             event.source, event.forward_kernel = self._lines.of_node(event.node)
         event.source = event.source or caller_source(skip=1)
         event.scaler = self.scaling.scaler_of_kernel(op.phase == "backward")
+        event.is_ignored = self._ignored is not None and self._ignored.covers(op)
         self._kernels += 1
         event.moment = self._round or 0, self._kernels
         event.has_started = in_model or self._round is not None
@@ -223,6 +233,8 @@ class Watch(Observer):
     def _save_history(self) -> None:
         writer = self._recording.writer()
         writer.update_record(watched_rounds=0 if self._round is None else self._round + 1)
+        for problem in self._ignored.unmatched() if self._ignored else ():
+            self._recording.notice(problem)
         self._recording.set_unmatched(self._roots.unmatched())
         self._recording.commit({"peaks": self._checker.history.to_batch(writer.rank)})
 

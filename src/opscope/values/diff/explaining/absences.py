@@ -43,9 +43,12 @@ def _lost_results(match: Match, counterparts: Counterparts) -> Iterator[tuple[Pa
         ours, theirs = row.op, counterparts.get(row.op)
         if ours.path or ours.phase != "forward" or row.role != "output" or theirs is None:
             continue
-        # Named results, such as `attentions` or a cache, come and go with the settings.
-        is_numbered = (row.argument or "0").isdecimal() and ours.type == theirs.type
-        if theirs.tensors and (is_numbered or all(r.role != "output" for r in theirs.tensors)):
+        # Collections, such as `attentions` or a cache, come and go with the settings.
+        is_due = "." not in (row.argument or "") and ours.type == theirs.type
+        is_due &= all(
+            other.op is not ours or other.role != "input" for other in match.reference_only
+        )
+        if theirs.tensors and (is_due or all(r.role != "output" for r in theirs.tensors)):
             yield Pair(row, theirs.tensors[-1], ours), Cause("op", f"{row.label} is missing")
 
 
@@ -75,6 +78,9 @@ def _lost_gradients(
             continue
         if row.role == "input":  # It never arrived, so the cut is in the code that took the output.
             ours = _first_reached(ours, lost, counterparts)
+        # A detach shows where the gradient ends, and the modules after it merely have none to give.
+        if not row.name and (cut := _last_detach(round, theirs, counterparts)) is not None:
+            ours, theirs = cut
         why = "frozen or unused" if row.name else "detached, or run without gradients"
         text = f"the {row.label} is missing: something is {why}"
         yield Pair(row, theirs.tensors[-1], ours), Cause("gradient", text)
@@ -86,3 +92,16 @@ def _first_reached(op: StoredOp, lost: list[StoredTensor], counterparts: Counter
     while op.parent is not None and (op in unreached or op not in counterparts):
         op = op.parent
     return op
+
+
+def _last_detach(
+    round: StoredRound, before: StoredOp, counterparts: Counterparts
+) -> tuple[StoredOp, StoredOp] | None:
+    """Return, on both sides, the module that ran a detach that the reference does not."""
+    originals = {theirs: ours for ours, theirs in counterparts.items()}
+    end = before.tensors[-1].position
+    for op in reversed(round.ops):
+        is_extra = op.kernel == "aten.detach" and op.phase == "forward" and op not in originals
+        if is_extra and op.parent in originals and op.tensors and op.tensors[0].position < end:
+            return originals[op.parent], op.parent
+    return None

@@ -56,8 +56,7 @@ def explain(match: Match, pair: Pair) -> Explanation:
         # A fused or compiled module lists the parameters of the modules in it.
         holder = full_name(pair.reference).rpartition(".")[0]
         owner = ours if holder == ours.path else replace(ours, path=holder, type=None, call=0)
-        # In time, noise alone can take two trainings apart.
-        return Explanation(owner, located.kernel, source, [_parameter(pair)], pair.updates > 1)
+        return Explanation(owner, located.kernel, source, [_parameter(pair)], pair.may_be_drift)
     if pair.is_unexplained:
         text = "no one op is at fault, yet the result is further off than noise takes it"
         return Explanation(ours, None, source, [Cause("unexplained", text)])

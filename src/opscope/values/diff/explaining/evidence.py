@@ -55,8 +55,7 @@ def is_recorded_alike(reference: StoredRound, candidate: StoredRound) -> bool:
     ours, theirs = scalars_in(reference.settings), scalars_in(candidate.settings)
     depths = [settings.get("depth") == "layer" for settings in (ours, theirs)]
     is_same = all(ours.get(key) == theirs.get(key) for key in ("only", "runtime", "save_child"))
-    are_ours = all("filter_level" in settings for settings in (ours, theirs))
-    return are_ours and is_same and depths[0] == depths[1]
+    return bool(ours and theirs) and is_same and depths[0] == depths[1]
 
 
 def counterpart_of_maker(match: Match, pair: Pair) -> StoredOp | None:

@@ -171,6 +171,10 @@ class Guide:
     def is_from_caller(self, row: StoredTensor) -> bool:
         return any(pair.maker is None for pair in self._pairs.get(row, ()))
 
+    def pass_over(self, row: StoredTensor) -> None:
+        for pair in self._pairs.get(row, ()):
+            pair.status = "unjudged" if pair.status == "open" else pair.status
+
     def knows(self, row: StoredTensor) -> bool:
         return row in self._pairs
 

@@ -88,6 +88,8 @@ class _Trace:
     def _meet(self, row: StoredTensor, measures: bool) -> None:
         # What no kernel made is the sum of a gradient's parts, or the work of unrecorded code.
         is_made = row.checksum in self._seen or (row.op.kernel is not None and row.role == "output")
+        if not is_made and row.op.phase == "backward" and self._is_complete:
+            self._guide.pass_over(row)  # Its parts go on, and are judged where they arrive.
         try:
             tensor: Tensor | None = self._value(row)
         except _Unknown:
