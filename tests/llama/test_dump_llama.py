@@ -1,6 +1,7 @@
 """`opscope dump` on llama.cpp's own programs, and its diff against Hugging Face's model."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -61,7 +62,9 @@ def test_the_run_holds_what_hugging_face_computes(cli, out, folder, model, gguf)
     command = [llama_program("llama-cli"), "-m", gguf, "-p", PROMPT, "-n", "3", "-st", *GREEDY]
     done = cli("dump", "--task", "tensor", "--depth", "kernel", "-o", out, "--", *command)
     plain = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    assert done.stdout.partition("[ Prompt")[0] == plain.stdout.partition("[ Prompt")[0]
+    # The answer lies between a spinner and the speed.
+    answers = [re.findall(r"\x08([a-z]+)\n", each.stdout) for each in (done, plain)]
+    assert answers[0] == answers[1] != []
 
     prompt, *steps = token_ids(out)  # Neither the warm-up nor the probe of the cache is there.
     assert PROMPT in hf.AutoTokenizer.from_pretrained(folder).decode(prompt)
@@ -152,6 +155,11 @@ def test_a_clean_file_is_rounding(record, folder, model, tmp_path, kind, more):
     found = opscope.diff(model, record(write_gguf(folder, tmp_path / "m.gguf", kind), *more))
     assert found.verdict == "rounding"
     assert any(row.path == "lm_head" and row.own_error for row in found.rows)
+
+
+def test_long_sums_in_float16_are_rounding(record, gguf, model):
+    out = record(gguf, "-c", "1024", "-p", "alpha beta x " * 70)
+    assert opscope.diff(model, out).verdict == "rounding"
 
 
 def zeroed_row(weight):

@@ -34,7 +34,8 @@ class GraphDump:
         self._file: str | None = None
         self._known: tuple[bytes, Outline] | None = None
         self._weights: Readings = {}
-        self._float16_terms: dict[str, int] = {}
+        # The longest sequence so far, up to a power of two so that it seldom changes.
+        self._longest = 1
         self._rounds = self._ops = 0
         self._has_shifted_cache = False
 
@@ -64,6 +65,9 @@ class GraphDump:
             reached = len(outline.tensors)
         except EOFError:
             self._note_cut(outline, reached)
+        if (last := max(found.get("positions", [0]))) >= self._longest:
+            self._longest = 1 << last.bit_length()
+            self._describe_model(outline)
         self._commit(graph, rows.tables(self._ops, reached), found, started)
 
     def unmatched(self) -> dict[str, str]:
@@ -94,15 +98,11 @@ class GraphDump:
         return self._known[1]
 
     def _describe_model(self, outline: Outline) -> None:
-        self._float16_terms |= {
-            path: max(terms, self._float16_terms.get(path, 0))
-            for path, terms in outline.float16_terms.items()
-        }
         self._recording.set_model(
             [
                 unit.describe()
                 | {"precision": outline.precisions.get(path)}
-                | {"float16_terms": self._float16_terms.get(path)}
+                | {"float16_terms": self._longest if path in outline.sum_in_float16 else None}
                 for path, unit in outline.units.items()
             ]
         )

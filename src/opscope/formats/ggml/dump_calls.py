@@ -71,8 +71,8 @@ class Outline:
         self.calls = list(self._nest(paths))
         # The coarsest format in each module's own code, where that is not float32.
         self.precisions: dict[str, str] = {}
-        # How many terms a module may add up in float16, as flash attention does on the CPU.
-        self.float16_terms: dict[str, int] = {}
+        # The modules that add up a term per token in float16, as flash attention does on the CPU.
+        self.sum_in_float16: set[str] = set()
         for call in self.calls:
             if call.kernel is None:
                 call.slots[:0] = self._borders(call)
@@ -153,8 +153,8 @@ class Outline:
                     self.precisions[unit.path] = weight.type
         if node.op in ("MUL_MAT", "FLASH_ATTN_EXT"):
             self._note_cache(unit.path, [self.tensors[source] for source in node.sources])
-        if node.op == "FLASH_ATTN_EXT" and (values := self.tensors[node.sources[2]]).type == "f16":
-            self.float16_terms[unit.path] = values.sizes[1]
+        if node.op == "FLASH_ATTN_EXT" and self.tensors[node.sources[2]].type == "f16":
+            self.sum_in_float16.add(unit.path)
 
     def _note_cache(self, path: str, sources: list[Tensor]) -> None:
         known = self.precisions.get(path, "f32").removesuffix("-cache")
