@@ -102,7 +102,7 @@ def truth(work: works.Work, pairs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["table", "truth"], help="by default both")
-    parser.add_argument("--table-pairs", type=int, default=2)
+    parser.add_argument("--table-pairs", type=int, default=1)
     parser.add_argument("--truth-pairs", type=int, default=11)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     options = parser.parse_args()

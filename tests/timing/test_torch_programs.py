@@ -1,12 +1,19 @@
 """Profiles of unmodified programs, however they end."""
 
+import json
 import signal
 import subprocess
 import sys
 
 import pytest
+import torch
+from models import hugging_face
+from safetensors.torch import save_file
 
 import opscope
+from opscope.api.options import Options
+from opscope.api.targets import record
+from opscope.inputs.model_request import ModelRequest
 
 SCRIPT = """
 import os, signal, torch
@@ -53,3 +60,15 @@ def test_the_ranks_of_a_launch_share_a_run(tmp_path, out):
     command = [*launcher, *local, "-m", "opscope", "profile", "-o", out, "train.py"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, timeout=200)
     assert rounds_by_rank(out) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_a_named_model_runs_its_warm_up_and_then_its_rounds(tmp_path, out):
+    hugging_face("llama").save_pretrained(tmp_path / "model")
+    save_file({"input_ids": torch.tensor([[1, 5, 7]])}, tmp_path / "data.safetensors")
+    request = ModelRequest(str(tmp_path / "model"), data=tmp_path / "data.safetensors")
+    options = Options(kind="profile", warm_up=2, rounds=3, threads=1, backward=True)
+    assert record(request, out, options, force=False).exit_code == 0
+    run = opscope.load_run(out)
+    settings = [json.loads(text) for text in run.table("rounds")["settings"].to_pylist()]
+    assert [(s["warm_up"], s["threads"]) for s in settings] == [(True, 1)] * 2 + [(False, 1)] * 3
+    assert set(run.table("timings")["phase"].to_pylist()) == {"forward", "backward"}

@@ -252,6 +252,19 @@ def test_a_compiled_module_is_timed_whole(out):
     assert not [s for s in found if s["kernel"] in ("aten.mm", "aten.addmm")]
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_fused_layer_keeps_its_fast_path(out):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 16)
+    padding = torch.tensor([[False, False, True], [False] * 3])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        with opscope.profile(model, out):
+            assert torch.equal(model(x, src_key_padding_mask=padding), expected)
+    found = [(s["kernel"], s["input_shapes"][0]) for s in ops(out) if s["layer"] == "layers.1"]
+    assert found == [("aten._transformer_encoder_layer_fwd", None)]  # Nested, so of no one shape.
+
+
 def test_an_error_in_a_kernel_is_the_users_own(out):
     model = toy()
     with opscope.profile(model, out):

@@ -58,14 +58,16 @@ class BackwardPass:
 
     def _parameter_origin(self, parameter: torch.Tensor) -> tuple[Trail, Unit] | None:
         """The node that adds to `.grad` has no number; it runs right after a user of its leaf."""
-        if self._last_trail is None:
+        # No kernel has been seen if that user was compiled.
+        trail = self._last_trail or next(iter(self._trails), None)
+        if trail is None:
             return None
-        tree = self._last_trail.round.tree
+        tree = trail.round.tree
         if tree not in self._owners:
             units = reversed(list(tree.root.walk()))  # So that a tied weight's first name wins.
             self._owners[tree] = {id(p): unit for unit in units for _, p in parameters_in(unit)}
         unit = self._owners[tree].get(id(parameter))
-        return None if unit is None else (self._last_trail, unit)
+        return None if unit is None else (trail, unit)
 
     def recomputing_trail(self) -> Trail | None:
         if (origin := self.origin()) is not None:

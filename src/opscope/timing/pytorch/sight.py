@@ -1,5 +1,6 @@
 """What a profile can see of this process's threads and memory, and how many threads it uses."""
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from opscope.kernels import tape as native
 class Sight:
     def __init__(self, notice: Callable[[str], None], threads: int | None) -> None:
         self._notice, self._threads = notice, threads
+        self._process = os.getpid()
         self._is_allowed = native.hooks_allowed()
         self._is_attached = self._has_begun = False
         self._threads_before: int | None = None
@@ -41,8 +43,10 @@ class Sight:
 
     def begin_round(self) -> None:
         self.refresh()
-        if self._threads not in (None, found := torch.get_num_threads()):
-            torch.set_num_threads(self._threads or found)
+        # OpenMP's threads do not survive a fork, so a child keeps the count that it has chosen.
+        is_first = os.getpid() == self._process
+        if is_first and self._threads and self._threads != torch.get_num_threads():
+            torch.set_num_threads(self._threads)
             self._notice(f"the program set its own thread count; {self._threads} is used instead")
         # Not before, since most processes of a program never run a model.
         if not self._has_begun:
