@@ -224,6 +224,7 @@ def _run(model: "nn.Module", steps: list[_Step], keeps_all_logits: bool) -> None
         with torch.no_grad():
             result = model(
                 input_ids=torch.tensor([step.token_ids], device=device),
+                position_ids=torch.arange(len(step.token_ids), device=device)[None] + step.position,
                 use_cache=True,
                 logits_to_keep=0 if keeps_all_logits else 1,
                 **{name: cache},
