@@ -109,8 +109,8 @@ def test_the_size_cap_stops_the_recording_alone(cli, out, gguf):
     options = ["--task", "tensor", "--max-size", "1.5MB", "-o", out]
     done = cli("dump", *options, "--", *completion(gguf, tokens=100))
     assert "size cap of 1.5" in done.stderr
-    assert len(done.stdout.splitlines()[0].strip()) == len(PROMPT) + 100
-    assert 0 < len(token_ids(out)) < 100
+    # Not all 100: llama.cpp prints from a thread, which may still be behind as it exits.
+    assert 0 < len(token_ids(out)) < len(re.match(f"{PROMPT}([a-z]*)", done.stdout)[1])
 
 
 def test_the_programs_own_callback_still_runs(cli, out, gguf, tmp_path):
