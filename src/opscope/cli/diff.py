@@ -110,6 +110,7 @@ def diff(
                 )
             live = {f"candidate_{name.replace('name', 'model')}": True for name in changes}
             live |= running | {"candidate_compile": candidate_compile, "backward": backward}
+            _refuse(live if against else {}, "cannot apply; the model is run as llama.cpp was")
             _refuse(live, "is for --model; stored runs are compared as they are")
             _refuse({} if replay or against else loading, "is for --model or --replay")
             _refuse({"replay": against and replay}, "is for a stored reference; a model is rerun")
