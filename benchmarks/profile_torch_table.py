@@ -51,12 +51,12 @@ def time_to_table(pairs: int) -> None:
     )
 
 
-def kernels_by_opscope(work: works.Work) -> dict[str, list[int]]:
-    """Return the durations of each kind of kernel in a second round."""
-    run = work.prepare()
+def kernels_by_opscope(work: works.Work, run: works.Round) -> dict[str, list[int]]:
+    """Return the durations of each kind of kernel in a second round, which is `run`."""
     with tempfile.TemporaryDirectory() as scratch:
         with opscope.profile(work.model, Path(scratch, "run")) as folder:
-            run(), run()
+            work.prepare()()
+            run()
         spans = opscope.load_run(folder).table("spans").to_pylist()
     found = defaultdict(list)
     for span in spans:
@@ -65,38 +65,46 @@ def kernels_by_opscope(work: works.Work) -> dict[str, list[int]]:
     return found
 
 
-def totals_by_torch(work: works.Work, kinds: set[str]) -> Counter[str]:
+def totals_by_torch(profile: torch.profiler.profile, kinds: set[str]) -> Counter[str]:
     """torch also lists the ops that a kernel calls; only the outermost of these kinds count."""
-    run = work.prepare()
-    run()
-    with works.with_torch_profiler(work.model) as profile:
-        run()
     totals: Counter[str] = Counter()
     waiting = [event for event in profile.events() if event.cpu_parent is None]
     while waiting:
         event = waiting.pop()
-        if (kind := event.name.replace("::", ".")) in kinds:
-            totals[kind] += event.cpu_time_total * 1000
-        else:
+        if (kind := event.name.replace("::", ".")) not in kinds:
             waiting += event.cpu_children
+            continue
+        # Under a dispatch mode it lists a kernel twice: around the mode, and within it.
+        inner = (e for child in event.cpu_children for e in (child, *child.cpu_children))
+        totals[kind] += next((e for e in inner if e.name == event.name), event).cpu_time_total * 1e3
     return totals
 
 
 def truth(work: works.Work, pairs: int) -> None:
-    ratios, ours_ns = defaultdict(list), defaultdict(list)
+    """Compare on the same round, where noise cancels, and with torch alone on the next one."""
+    profiles = []
+
+    def run_under_torch() -> None:
+        run = work.prepare()
+        with works.with_torch_profiler(work.model) as profile:
+            run()
+        profiles.append(profile)
+
+    rows = defaultdict(list)
     for _ in range(pairs):
-        ours = kernels_by_opscope(work)
-        theirs = totals_by_torch(work, set(ours))
+        ours = kernels_by_opscope(work, run_under_torch)
+        run_under_torch()
+        alone, same = (totals_by_torch(profiles.pop(), set(ours)) for _ in range(2))
         for kind, durations in ours.items():
-            if theirs[kind] > LONG_NS * len(durations):
-                ratios[kind].append(sum(durations) / theirs[kind])
-                ours_ns[kind].append(sum(durations))
-    print(f"\n{work.title}: kinds whose ops take over {LONG_NS // 1000} us\n")
-    print("| Kind | ms a round | Ratio to torch.profiler |\n|---|---|---|")
-    for kind, found in ratios.items():
+            if same[kind] and alone[kind] > LONG_NS * len(durations):
+                total_ns = sum(durations)
+                rows[kind].append((total_ns / 1e6, total_ns / same[kind], total_ns / alone[kind]))
+    print(f"\n{work.title}: opscope over torch.profiler, for ops over {LONG_NS // 1000} us\n")
+    print("| Kind | ms a round | Same round | Next round |\n|---|---|---|---|")
+    for kind, found in rows.items():
         if 2 * len(found) > pairs:
-            milliseconds = statistics.median(ours_ns[kind]) / 1e6
-            print(f"| {kind} | {milliseconds:.2f} | {statistics.median(found):.2f} |", flush=True)
+            medians = (f"{statistics.median(column):.2f}" for column in zip(*found, strict=True))
+            print(f"| {kind} | {' | '.join(medians)} |", flush=True)
 
 
 def main() -> None:
