@@ -62,6 +62,17 @@ def test_a_sweep_ranks_ops_and_gives_each_its_reason(cli, out):
     assert "bound by memory" in text
 
 
+def test_stalls_that_wander_are_blamed_on_no_op(out):
+    many, few = Builder(out), Builder(out / "sweep" / "threads-1", threads=1)
+    for hit in range(5):
+        many.round([Op(f"m{n}", "aten.mm", 900 * (n == hit), even(100)) for n in range(5)])
+        few.round([Op(f"m{n}", "aten.mm", 100) for n in range(5)])
+    few.close()
+    text = opscope.load_run(many.close()).summary()
+    assert "Time lost in forward: 100% stalls." in text
+    assert "aten.mm" not in text
+
+
 def test_a_sweep_that_changed_nothing_says_so(cli, out):
     for folder in (out, out / "sweep" / "threads-1"):
         Builder(folder).round(model_ops()).close()

@@ -32,7 +32,7 @@ def _headline(section: SectionScaling) -> str:
 
 def _losses(section: SectionScaling, noun: str, limit: int) -> list[str]:
     losses = [loss for loss in section.losses if loss.reason]
-    if not losses:
+    if not section.lost_ns_by_reason:
         return ["", f"No op of {section.name} loses time against ideal scaling."]
     total_ns = sum(section.lost_ns_by_reason.values())
     shares = {reason: ns / total_ns for reason, ns in section.lost_ns_by_reason.items()}
@@ -53,6 +53,6 @@ def _losses(section: SectionScaling, noun: str, limit: int) -> list[str]:
     return [
         "",
         f"Time lost in {section.name}: {', '.join(reasons)}.",
-        *table(header, rows, left_columns=2),
+        *(table(header, rows, left_columns=2) if rows else []),
         *more(losses, limit),
     ]

@@ -60,7 +60,8 @@ def _headline(main: SectionSummary, summary: Summary) -> list[str]:
     waits_ns = ops.wake_up_ns + ops.barrier_ns + ops.inner_wait_ns
     shares = {"parallel work": ops.work_ns, "serial": ops.serial_ns, "waiting": waits_ns}
     shares["with threads unseen"] = ops.unseen_ns
-    split = [f"{ns / max(ops.time_ns, 1):.0%} {name}" for name, ns in shares.items() if ns]
+    shares = {name: ns / max(ops.time_ns, 1) for name, ns in shares.items()}
+    split = [f"{share:.0%} {name}" for name, share in shares.items() if share >= 0.005]
     lines = [f"{first}.", f"Slowest op kind: {kind}. Slowest layer: {layer}."]
     return [*map(printable, lines), *([f"The ops' time is {', '.join(split)}."] if split else [])]
 

@@ -69,18 +69,17 @@ class Choice:
                 placed = np.isin(integers(rows["op"]), self._ops_in(selector.path, rank))
                 placed &= mapped(lambda kernel: selector.kernel in (None, kernel), rows["kernel"])
             calls = rows["call"] if selector.calls else np.zeros(len(rows), np.int64)
-            found: NDArray[np.bool_]
             found = placed & mapped(at_moment, rows["phase"], rows["round"], calls)
             self._placed.update([selector] if placed.any() else [])
             self._matched.update([selector] if found.any() else [])
-            return found
+            return np.asarray(found, np.bool_)
 
         taken = np.full(len(rows), not self._wanted.only)
         for selector in self._wanted.only:
             taken |= matches(selector)
         for selector in self._wanted.ignore:
             taken &= ~matches(selector)
-        return np.asarray(taken, np.bool_)
+        return taken
 
     def unmatched(self) -> dict[Selector, str]:
         """Explain each selector that has matched no row so far."""

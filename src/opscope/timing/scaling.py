@@ -90,9 +90,12 @@ def _scaling(runs: dict[int, Section], by: Grouping, peaks: Peaks | None) -> Sec
         reason = next(iter(lost), None) if lost_ns > 0 else None
         return Loss(name, time_ns, time_ns[fewest] / max(time_ns[most], 1), lost_ns, reason, lost)
 
-    lost = loss("", list(range(len(names)))).lost_ns_by_reason
+    all_ops = loss("", list(range(len(names))))
+    lost, lost_ns = all_ops.lost_ns_by_reason, round_ns[most] - round_ns[fewest] * ideal
     between = {n: np.median(s.round_ns() - s.per_round("ops")) for n, s in runs.items()}
     lost["between ops"] = float(between[most] - between[fewest] * ideal)
+    # A stall that hits another op in every round is in the round's median, but in no op's.
+    lost["stalls"] = round(lost_ns - all_ops.lost_ns - lost["between ops"])
     return SectionScaling(
         name=runs[most].name,
         is_warm_up=any(section.part.is_warm_up for section in runs.values()),
@@ -100,7 +103,7 @@ def _scaling(runs: dict[int, Section], by: Grouping, peaks: Peaks | None) -> Sec
         round_ns=round_ns,
         speed_up=round_ns[fewest] / max(round_ns[most], 1),
         ideal_speed_up=1 / ideal,
-        lost_ns=round_ns[most] - round_ns[fewest] * ideal,
+        lost_ns=lost_ns,
         lost_ns_by_reason={k: ns for k, ns in sorted(lost.items(), key=lambda x: -x[1]) if ns > 0},
         losses=sorted((loss(*group) for group in members.items()), key=lambda x: -x.lost_ns),
     )
