@@ -18,6 +18,7 @@ setup: .venv/built
 
 .venv/built: .venv/installed pyproject.toml $(wildcard native/* native/ggml/*)
 	$(BIN)/pip install --quiet --no-deps --editable .
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 demo: setup
@@ -61,4 +62,11 @@ bench: setup llama $(PEERS)/installed
 	$(BIN)/python benchmarks/statistics_kernel.py
 	$(BIN)/python benchmarks/dump_overhead.py --peers $(PEERS)/bin/python
 	$(BIN)/python benchmarks/dump_memory.py
+	$(BIN)/python benchmarks/diff_faults.py --peers $(PEERS)/bin/python
+	$(BIN)/python benchmarks/diff_scale.py --peers $(PEERS)/bin/python
+	$(BIN)/python benchmarks/until_nan.py --peers $(PEERS)/bin/python
+	$(BIN)/python benchmarks/profile_torch.py
+	$(BIN)/python benchmarks/profile_torch_table.py
+	$(BIN)/python benchmarks/profile_torch_memory.py
 	$(BIN)/python benchmarks/profile_llama.py
+	$(BIN)/python benchmarks/read_profile.py

@@ -51,6 +51,10 @@ def test_json_and_saved_files(cli, pair, tmp_path):
     assert (saved["format_version"], saved["finding"]) == (1, answer["finding"])
     with (tmp_path / "saved" / "table.csv").open() as table:
         assert len(list(csv.DictReader(table))) == saved["compared"]
+    sample = json.loads((Path(__file__).parents[1] / "store/samples/v1/diff.json").read_text())
+    for then, now in ((sample, saved), *((sample[k], saved[k]) for k in ("finding", "unmatched"))):
+        assert then.keys() <= now.keys()
+    assert sample["rows"][0].keys() <= saved["rows"][0].keys()
     assert "--force" in cli("diff", "a", "b", "-o", "saved", code=2).stderr
 
 

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import opscope
+from opscope.values.diff import search
 
 TENSORS = {"task": "tensor"}
 KERNELS = {"task": "tensor", "depth": "kernel"}
@@ -287,3 +288,30 @@ def test_a_port_in_another_layout(tmp_path):
     found = opscope.diff(reference, tmp_path / "turned.npz")
     assert found.verdict == "differs"
     assert "head is [2, 20, 3] in the candidate, not [2, 3, 20]" in found.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"),
+    [
+        (torch.float32, 1),
+        (torch.float32, 1.03),
+        (torch.bfloat16, 1),
+        (torch.bfloat16, 1.06),
+        (torch.bfloat16, 2),
+    ],
+)
+def test_skimming_rounds_changes_no_answer(tmp_path, monkeypatch, dtype, factor):
+    model = toy(width=32)
+    batches = torch.randint(20, (60, 2, 5), generator=torch.Generator().manual_seed(0))
+    for name, each in (("a", model), ("b", twin(model, dtype))):
+        with torch.no_grad(), opscope.dump(each, tmp_path / name):
+            for number, batch in enumerate(batches):
+                if (name, number) == ("b", 50):
+                    scaled(each, "blocks.1.up", factor)
+                each(batch[:, : 2 + number % 4])
+    in_full = opscope.diff(tmp_path / "a", tmp_path / "b")
+    monkeypatch.setattr(search, "MAX_ROWS", 0)
+    skimmed = opscope.diff(tmp_path / "a", tmp_path / "b")
+    assert len(skimmed.rows) < len(in_full.rows) / 2
+    assert (skimmed.verdict, skimmed.finding) == (in_full.verdict, in_full.finding)
+    assert str(skimmed).splitlines()[0] == str(in_full).splitlines()[0]

@@ -33,6 +33,11 @@ class Blame:
         self.unsettled_round: int | None = None
         self._suspicion: Score = (0, 0.0)
 
+    @property
+    def suspicion(self) -> float | None:
+        """The growth that a new suspect must pass, or None while there is no difference at all."""
+        return None if self.verdict == "identical" else self._suspicion[1]
+
     def weigh(self, match: Match, judged: list[Pair]) -> None:
         if self.verdict == "identical" and any(pair.error for pair in judged):
             self.verdict = "rounding"

@@ -75,7 +75,7 @@ class Judge:
         self._working = FLOAT32
         # From the round before: its largest error, and the checksums of the pairs in it.
         self.carried = 0.0
-        self._met_before: set[tuple[int | None, int | None]] = set()
+        self.met_before: set[tuple[int | None, int | None]] = set()
 
     def judge(self, match: Match) -> None:
         if not match.is_repeat:
@@ -110,7 +110,7 @@ class Judge:
                 pass
             elif not error:
                 pair.status = "same"
-            elif checksums in met or checksums in self._met_before:
+            elif checksums in met or checksums in self.met_before:
                 pair.status = "inherited"
             else:
                 # A sum of n terms is off by at most n roundings of its accumulator.
@@ -138,7 +138,7 @@ class Judge:
                     given[own] = error
                 if given[pair.around] < error:
                     given[pair.around] = error
-        self.carried, self._met_before = given[None], met
+        self.carried, self.met_before = given[None], met
 
     def _widen(self, precision: Precision, pair: Pair) -> Precision:
         if self._declared:

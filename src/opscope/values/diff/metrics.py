@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 _CHUNK = 1 << 15
 # Attention masks hold -inf, their dtype's lowest number, or a power of ten from -1e4 down.
-_FLOAT16_MASK, _WIDE_MASK, _HIGHEST_MASK = -65504.0 / 2, -1e38, -9800.0
+_FLOAT16_MASK, _WIDE_MASK, HIGHEST_MASK = -65504.0 / 2, -1e38, -9800.0
 _Chunk = NDArray[np.float64]
 
 
@@ -30,19 +30,19 @@ class Distance(NamedTuple):
 
 
 def is_mask_value(value: float, dtype: str) -> bool:
-    return value <= _HIGHEST_MASK and bool(_masked(np.array(value), dtype == "float16"))
+    return value <= HIGHEST_MASK and bool(_masked(np.array(value), dtype == "float16"))
 
 
 def _masked(values: NDArray[Any], is_float16: bool) -> NDArray[np.bool_]:
     with np.errstate(all="ignore"):
         exponents = np.log10(-values.astype(np.float64))
-        is_power = (values <= _HIGHEST_MASK) & (np.abs(exponents - np.round(exponents)) < 0.01)
+        is_power = (values <= HIGHEST_MASK) & (np.abs(exponents - np.round(exponents)) < 0.01)
     masked: NDArray[np.bool_] = is_power | (values <= (_FLOAT16_MASK if is_float16 else _WIDE_MASK))
     return masked
 
 
 def masked_in_both(reference: NDArray[Any], candidate: NDArray[Any]) -> NDArray[np.bool_]:
-    masked = np.asarray((reference <= _HIGHEST_MASK) & (candidate <= _HIGHEST_MASK))
+    masked = np.asarray((reference <= HIGHEST_MASK) & (candidate <= HIGHEST_MASK))
     if masked.any():
         ours, theirs = (_masked(a[masked], a.dtype == np.float16) for a in (reference, candidate))
         masked[masked] = ours & theirs
@@ -54,7 +54,7 @@ def ordinary_elements(values: NDArray[Any], norm: float) -> NDArray[np.bool_] | 
     if values.dtype.kind != "f" or values.size < 16:
         return None
     sizes = np.abs(values, dtype=np.float64 if values.dtype == np.float64 else np.float32)
-    dropped, ordinary = max(values.size // 100, 1), values > _HIGHEST_MASK
+    dropped, ordinary = max(values.size // 100, 1), values > HIGHEST_MASK
     if ordinary.all() and sizes.max() * math.sqrt(dropped) < 0.97 * norm:
         return None
     ordinary &= sizes <= np.partition(sizes.ravel(), -dropped - 1)[-dropped - 1]
@@ -108,7 +108,7 @@ class _Totals:
                 if self._is_whole:
                     self._unequal += int(np.count_nonzero(raw[0] != raw[1]))
                 elif not all(
-                    part.min() > _HIGHEST_MASK and part.max() < math.inf
+                    part.min() > HIGHEST_MASK and part.max() < math.inf
                     for part in (expected, found)
                 ):
                     self._set_aside(masked_in_both(*raw), expected, found)

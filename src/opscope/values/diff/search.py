@@ -21,9 +21,12 @@ from opscope.values.diff.pairing.paths import Paths
 from opscope.values.diff.pairing.schedule import Schedule
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import Declared
+from opscope.values.diff.reader import RawRound
+from opscope.values.diff.rows import StoredRound
 from opscope.values.diff.scope import Scope, unmatched_selector
 from opscope.values.diff.side import Side
-from opscope.values.diff.tally import Tally
+from opscope.values.diff.skimming import Skimmer
+from opscope.values.diff.tally import MAX_ROWS, Tally
 
 if TYPE_CHECKING:
     from opscope.values.diff.rerun.guide import Guide
@@ -81,6 +84,14 @@ class _Search:
         self._misfit: str | None = None
         self._has_own_result = self._has_values = False
         self._blame = Blame(self._scope)
+        quantised = QuantisedWeights(reference, candidate)
+        self._judges = {rank: Judge(declared, quantised) for rank in reference.readers}
+        self._total_rows = sum(reader.row_counts.total() for reader in reference.readers.values())
+        self._skimmer: Skimmer | None = None
+        self._offered: tuple[RawRound, RawRound] | None = None
+        is_ours = reference.format is candidate.format is None
+        if is_ours and not (request.replay or request.only or request.ignore):
+            self._schedule.skim = self._skim
 
     def run(self) -> Outcome:
         for episode in self._episodes():
@@ -93,24 +104,45 @@ class _Search:
         return self._outcome()
 
     def _matches(self) -> Iterator[Match]:
-        readers = self._reference.readers
-        total = sum(reader.row_counts.total() for reader in readers.values())
-        quantised = QuantisedWeights(self._reference, self._candidate)
-        judges = {rank: Judge(self._request.declared, quantised) for rank in readers}
         has_parted = False
         for round, steps in self._schedule:
             has_parted &= round.is_decode
-            share = readers[round.rank].row_counts[round.number] / total
+            share = self._share_of(round)
             start = self._done
             if not has_parted:
                 match = self._matcher.match(round, steps, partial(self._advance, share))
-                judge = judges[round.rank]
+                judge = self._judges[round.rank]
                 was_identical = not judge.carried
+                if self._skimmer is not None:
+                    judge.met_before, self._skimmer = self._skimmer.checksums(), None
                 judge.judge(match)
                 has_parted = self._tokens_part(match, was_identical)
                 if not has_parted:
                     yield match
             self._advance(start + share - self._done, 1)
+
+    def _share_of(self, round: StoredRound | RawRound) -> float:
+        return self._reference.readers[round.rank].row_counts[round.number] / self._total_rows
+
+    def _skim(self, ours: RawRound, theirs: RawRound) -> bool:
+        is_same_rank = self._offered is not None and self._offered[0].rank == ours.rank
+        skimmed = self._skimmer.skim(ours, theirs) if self._skimmer and is_same_rank else None
+        self._offered = ours, theirs
+        if skimmed is not None:
+            self._tally.count(*skimmed)
+            self._advance(self._share_of(ours), 1)
+        return skimmed is not None
+
+    def _is_a_pattern(self, match: Match) -> bool:
+        """Rounds are skimmed once the table is full, if nothing in them needs a closer look."""
+        return (
+            self._tally.compared >= MAX_ROWS
+            and len(match.candidates) == 1
+            and not (match.aligns_tokens or self._has_values or self._blame.fault_at)
+            and not (self._tally.harmless_changes or any(row.name for row in match.reference_only))
+            and all(pair.error is not None for pair in match.pairs if not pair.is_inner)
+            and bool(match.pairs)
+        )
 
     def _episodes(self) -> Iterator[list[Match]]:
         """Group the rounds that a model must rerun together: a prompt and its decoding steps."""
@@ -207,6 +239,8 @@ class _Search:
         self._tally.add(match, pairs)
         if self._blame.fault_at is not None:
             self._schedule.last_round = self._blame.fault_at.round
+        if self._offered is not None and self._is_a_pattern(match):
+            self._skimmer = Skimmer(match, *self._offered, self._blame.suspicion)
         if not match.aligns_tokens:  # Otherwise, a round may be met again.
             for round in (match.reference, *match.candidates):
                 round.release()

@@ -9,7 +9,8 @@ from opscope.errors import InputError
 from opscope.kernels.buffers import WIDENED
 from opscope.ops.unit import units_from
 from opscope.store.run import RunFolder
-from opscope.values.diff.rows import RoundReader, StoredTensor
+from opscope.values.diff.reader import RoundReader
+from opscope.values.diff.rows import StoredTensor
 
 Array = NDArray[Any]
 

@@ -74,6 +74,13 @@ class Tally:
                 OpId(o.path, o.kernel, o.phase, 0, min(o.call, 1)) for o in unusual
             )
 
+    def count(self, compared: int, differing: int, output_error: float | None) -> None:
+        """Take in a round that was skimmed, and so has no rows."""
+        self.compared += compared
+        self.differing += differing
+        if output_error is not None:
+            self.output_error = max(self.output_error or 0.0, output_error)
+
     def _prune(self) -> None:
         self._rows.sort(key=itemgetter(0), reverse=True)
         del self._rows[MAX_ROWS:]

@@ -16,6 +16,7 @@ from opscope.values.diff.pairing.tokens import (
     read_streams,
     token_rows,
 )
+from opscope.values.diff.reader import RawRound
 from opscope.values.diff.rows import StoredRound
 from opscope.values.diff.side import Side
 
@@ -48,6 +49,8 @@ class Schedule:
         self._reference, self._candidate, self._notice = reference, candidate, notice
         # The candidate's last round that can still change the answer.
         self.last_round = math.inf
+        # It is offered each pair of single rounds first, and says whether it has dealt with them.
+        self.skim: Callable[[RawRound, RawRound], bool] = lambda ours, theirs: False
 
     def __iter__(self) -> Iterator[tuple[StoredRound, list[Step]]]:
         ours, theirs = list(self._reference.readers), list(self._candidate.readers)
@@ -81,10 +84,10 @@ class Schedule:
             first, other_first = next(ours), next(theirs)
             ours = (rounds for rounds in itertools.chain([first], ours))
             theirs = (rounds for rounds in itertools.chain([other_first], theirs))
-            sizes = _size(first[0]), _size(other_first[0])
+            sizes = _size(first[0].build()), _size(other_first[0].build())
             is_cut_short = not is_one_cached or min(len(numbers), len(others)) == 1
             if all(sizes) and (is_cut_up or not (sizes[0] == sizes[1] and is_cut_short)):
-                yield from self._by_tokens(list(ours), list(theirs))
+                yield from self._by_tokens(list(map(_built, ours)), list(map(_built, theirs)))
                 return
 
         if not set(numbers) & set(others):
@@ -102,7 +105,9 @@ class Schedule:
             if rounds[0].number > self.last_round:
                 self._notice(f"the rounds after round {self.last_round} were not compared")
                 return
-            yield round, [self._step(round, rounds)]
+            if len(rounds) > 1 or not self.skim(round, rounds[0]):
+                built = round.build()
+                yield built, [self._step(built, _built(rounds))]
 
     def _step(self, round: StoredRound, ranks: list[StoredRound]) -> Step:
         rows = token_rows(round), token_rows(ranks[0])
@@ -160,6 +165,10 @@ class Schedule:
         )
         if alone := [ranks[0].number for ranks in theirs if ranks[0].number not in used]:
             self._notice(f"only the candidate has the tokens of its round {_listed(alone)}")
+
+
+def _built(rounds: list[RawRound]) -> list[StoredRound]:
+    return [round.build() for round in rounds]
 
 
 def _size(round: StoredRound) -> tuple[int, ...]:
