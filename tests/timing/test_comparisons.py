@@ -132,3 +132,50 @@ def test_what_cannot_be_compared_is_refused(cli, tmp_path):
             opscope.diff(*arguments, **options)
     with pytest.raises(opscope.InputError, match="profiles hold times"):
         opscope.assert_close(run, run)
+
+
+def test_a_run_of_some_ops_is_not_taken_for_one_that_lost_the_rest(tmp_path):
+    whole = Builder(tmp_path / "a").round(model_ops()).close()
+    some = Builder(tmp_path / "b").round(model_ops()[:1], only=["embed"]).close()
+    assert opscope.diff(whole, some).notices == [
+        "what was recorded was every op, and is only embed"
+    ]
+
+
+def test_a_sweep_of_some_ops_does_not_put_the_rest_between_ops(out):
+    for folder, threads in ((out, 2), (out / "sweep" / "threads-1", 1)):
+        ops = [Op("a", "aten.mm", 10), Op("b", "aten.mm", 900)]
+        Builder(folder, threads=threads).round(ops).close()
+    assert "99% all else, 1% serial" in opscope.load_run(out).summary(only="a")
+
+
+@pytest.mark.parametrize(
+    ("facts", "note"),
+    [
+        ({"hardware": {"cores": 1}}, "2 threads had to share 1 core"),
+        (
+            {
+                "hardware": {"cores": 2},
+                "machine_peaks": {"2": {"flops_per_s": 1, "bytes_per_s": 1, "was_busy": True}},
+            },
+            "Other programs had the cores",
+        ),
+    ],
+)
+def test_a_sweep_on_shared_cores_says_so(out, facts, note):
+    for folder, threads in ((out, 2), (out / "sweep" / "threads-1", 1)):
+        Builder(folder, threads=threads).round(model_ops()).close()
+    file = out / "manifest.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | facts))
+    assert note in opscope.load_run(out).summary()
+
+
+def test_a_change_between_the_ops_is_named(tmp_path):
+    for name, pause in (("a", 100), ("b", 900)):
+        builder = Builder(tmp_path / name)
+        for _ in range(5):
+            builder.round([*model_ops(), Op("", "none", pause, columns={"state": "skipped"})])
+        builder.close()
+    assert "Between the ops of forward: 106 us to 906 us." in repr(
+        opscope.diff(tmp_path / "a", tmp_path / "b")
+    )

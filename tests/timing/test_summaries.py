@@ -235,3 +235,31 @@ def test_reading_does_not_import_torch(run, tmp_path):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, capture_output=True)
+
+
+def test_a_kernel_that_the_root_and_the_optimiser_share_is_booked_to_each(out):
+    def ops(layer, count, work):
+        return [Op("", "aten.mul_", regions=even(work), columns={"layer": layer})] * count
+
+    builder = Builder(out).round([*ops("(optimizer)", 300, 2), *ops("(outside)", 300, 4)])
+    builder.round([*ops("", 1, 20), *ops("(outside)", 1, 40)]).close()
+    layers = {row["name"]: parts(row) for row in view(out)[0]["sections"][0]["by_layer"]}
+    work = {"(optimizer)": 300 / 2, "(outside)": (600 + 20) / 2, ".": 10 / 2}
+    assert layers == {name: [us, 0, 0, 0, 0] for name, us in work.items()}
+
+
+def test_a_model_that_ran_only_in_warm_up_is_named(out):
+    builder = Builder(out).round(model_ops(), warm_up=True).round(model_ops())
+    builder.round([Op("Vae", "aten.mm", 900)], root="Vae", number=0, warm_up=True).close()
+    assert 'ran only in warm-up: "Vae"; --warm-up 0' in view(out)[1]
+    data, text = view(out, warm_up=0)
+    assert data["sections"][0]["by_layer"][0]["name"] == "Vae"
+    assert "only in warm-up" not in text
+
+
+def test_a_summary_checks_its_arguments(run):
+    found = opscope.load_run(run)
+    assert found.summary(only=None) == found.summary()
+    for options in ({"by": 3}, {"limit": -1}, {"limit": "3"}):
+        with pytest.raises(opscope.InputError, match=next(iter(options))):
+            found.summary(**options)

@@ -40,7 +40,7 @@ def rounds_by_rank(out):
 )
 def test_a_sudden_end_leaves_the_finished_rounds(cli, tmp_path, out, ending, code):
     (tmp_path / "train.py").write_text(SCRIPT + ending)
-    done = cli("profile", "-o", out, "train.py", code=code)
+    done = cli("profile", "-o", out, "--by", "kind", "train.py", code=code)
     assert rounds_by_rank(out)[:2] == [(0, 0), (0, 1)]
     assert "aten.addmm" in done.stdout
 
@@ -72,3 +72,9 @@ def test_a_named_model_runs_its_warm_up_and_then_its_rounds(tmp_path, out):
     settings = [json.loads(text) for text in run.table("rounds")["settings"].to_pylist()]
     assert [(s["warm_up"], s["threads"]) for s in settings] == [(True, 1)] * 2 + [(False, 1)] * 3
     assert set(run.table("timings")["phase"].to_pylist()) == {"forward", "backward"}
+
+
+def test_the_size_cap_has_the_flag_that_its_notice_names(cli, tmp_path, out):
+    (tmp_path / "train.py").write_text(SCRIPT + "run(200)")
+    assert "raise --max-size" in cli("profile", "-o", out, "--max-size", "50kB", "train.py").stderr
+    assert 0 < len(rounds_by_rank(out)) < 200

@@ -173,6 +173,8 @@ def test_generation_marks_the_first_round_of_each_stage(out, tmp_path):
     ("only", "is_wanted"),
     [
         ("blocks.1", lambda s: s["layer"] == "blocks.1"),
+        ("(optimizer)", lambda s: s["layer"] == "(optimizer)"),
+        ("(outside)/div", lambda s: (s["layer"], s["kernel"]) == ("(outside)", "aten.div")),
         ("*/aten.addmm", lambda s: s["kernel"] == "aten.addmm"),
         (
             "head/aten.t#1@backward",
@@ -198,6 +200,7 @@ def test_only_keeps_the_same_rows(tmp_path, only, is_wanted):
     [
         ({"only": "blocks.7"}, 'only: "blocks.7" matches no op; closest is "blocks.'),
         ({"threads": 0}, "threads: 0 cannot be used; give a whole number from 1 up"),
+        ({"threads": 10**10}, "threads: 10000000000 is too many; give at most 1024"),
         ({"warm_up": "1"}, "warm_up: '1' cannot be used"),
     ],
 )
@@ -309,3 +312,38 @@ def test_an_accelerator_is_timed_by_events_and_waited_for_once(out, monkeypatch)
     assert [t["end_ns"] for t in table(out, "timings")] == [s["end_ns"] for s in spans]
     assert log.index("wait") == 2 * len(spans) + 1
     assert spans[0]["memory_bytes"] == 4 * 6 * 8
+
+
+def test_a_fresh_cache_is_prefill_in_a_dump_and_in_a_profile(tmp_path):
+    from transformers import DynamicCache
+
+    model = hugging_face("llama")
+    for record in (opscope.dump, opscope.profile):
+        cache = DynamicCache()  # It has no layers until the model has run.
+        with record(model, tmp_path / record.__name__) as folder, torch.no_grad():
+            found = model(TOKENS, past_key_values=cache).logits
+            model(TOKENS[:, :1], past_key_values=cache)
+        assert torch.equal(found, model(TOKENS).logits)
+        assert opscope.load_run(folder).notices == []
+        assert [row["stage"] for row in table(folder, "rounds")] == ["prefill", "decode"]
+
+
+def test_a_filter_that_took_nothing_is_not_put_down_to_fusing(out):
+    model = toy()
+    with opscope.profile(model, out, only="*/aten.convolution"):
+        model(TOKENS)
+    assert opscope.load_run(out).summary().startswith("No op was recorded.")
+
+
+def test_time_in_no_kernel_is_placed_and_compared(tmp_path):
+    model = toy()
+    for name, seconds in (("quick", 0), ("slow", 0.1)):
+        hook = model.blocks[1].down.register_forward_pre_hook(lambda *_, s=seconds: time.sleep(s))
+        with opscope.profile(model, tmp_path / name, threads=1), torch.no_grad():
+            for _ in range(8):
+                model(TOKENS)
+        hook.remove()
+    said = "ms in no kernel, between blocks.1.act/aten.relu_ and blocks.1.down/aten.view#0."
+    assert said in opscope.load_run(tmp_path / "slow").summary()
+    (section,) = opscope.diff(tmp_path / "quick", tmp_path / "slow").sections
+    assert section.between_ops.change_ns > 0.05e9

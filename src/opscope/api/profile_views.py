@@ -39,15 +39,21 @@ class ProfileRun(Run):
     """A recorded profile. Get one from `opscope.load_run`."""
 
     def summary(
-        self, by: str | None = None, only: str | Iterable[str] = (), limit: int | None = None
+        self,
+        by: str | None = None,
+        only: str | Iterable[str] | None = None,
+        limit: int | None = None,
     ) -> str:
         """Return the text that `opscope show` prints with these options."""
-        lines = view_of(self._store, Wanted(parse_selectors(only)), parse_view(by), limit).lines
+        if limit is not None and (type(limit) is not int or limit < 0):
+            raise InputError(f"limit: {limit!r} cannot be used; give a count of rows, or 0 for all")
+        wanted = Wanted(parse_selectors(() if only is None else only))
+        lines = view_of(self._store, wanted, parse_view(by), limit).lines
         return "\n".join(line for line in lines if not line.startswith("Next: "))
 
 
 def parse_view(text: str | None) -> str | None:
-    view = None if text is None else text.strip().lower()
+    view = None if text is None else str(text).strip().lower()
     if view is not None and view not in VIEWS:
         raise InputError(
             f'--by: "{text}" is not one of {", ".join(VIEWS)}; closest is "{closest(view, VIEWS)}"'

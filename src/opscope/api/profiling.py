@@ -18,7 +18,8 @@ from opscope.store.budget import DEFAULT_MAX_BYTES
 from opscope.store.folder import create_run
 from opscope.store.launch import current_launch
 from opscope.store.recording import Recording
-from opscope.timing.machine import store_peaks
+from opscope.timing.machine import MAX_THREADS, store_peaks
+from opscope.timing.pytorch.choosing import is_beyond
 from opscope.timing.pytorch.mode import TimingMode
 from opscope.timing.pytorch.profiler import Profiler
 
@@ -98,7 +99,10 @@ def profiling(
     require_module(model)
     hooks_allowed()
     roots = Roots(model)
-    selection = Selection(options.settings().selectors, "kernel", with_children=True)
+    if (options.threads or 0) > MAX_THREADS:
+        raise InputError(f"threads: {options.threads} is too many; give at most {MAX_THREADS}")
+    in_model = [selector for selector in options.settings().selectors if not is_beyond(selector)]
+    selection = Selection(in_model, "kernel", with_children=True)
     for problem in selection.misplaced(roots.units()).values():
         raise InputError(f"only: {problem}")
 

@@ -12,17 +12,15 @@ from opscope.errors import InputError
 from opscope.messages import counted, say
 from opscope.store.folder import sweep_folder
 from opscope.store.launch import current_launch
-from opscope.timing.machine import store_peaks
-
-_MAX_THREADS = 1024
+from opscope.timing.machine import MAX_THREADS, store_peaks
 
 
 def parse_threads(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     for part in parts:
-        if not (part.isdecimal() and len(part) < 6 and 1 <= int(part) <= _MAX_THREADS):
+        if not (part.isdecimal() and len(part) < 6 and 1 <= int(part) <= MAX_THREADS):
             raise InputError(
-                f'--threads: "{part}" is not a thread count from 1 to {_MAX_THREADS}; '
+                f'--threads: "{part}" is not a thread count from 1 to {MAX_THREADS}; '
                 "write 4 to set it, or 1,2,4 to sweep"
             )
     counts = sorted({int(part) for part in parts})

@@ -40,6 +40,9 @@ def profile(
         Path | None,
         typer.Option(metavar="FILE|stderr", help="Write every round's Markdown table there."),
     ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(help="Each PyTorch process stops recording here; 20GB by default.")
+    ] = None,
     model: target.Model = None,
     data: target.Data = None,
     max_rows: target.MaxRows = None,
@@ -57,7 +60,7 @@ def profile(
     TARGET is script.py ARGS, -m MODULE ARGS, --model ID, or -- llama-cli ARGS.
     """
     from opscope.api.halting import wait_for_ranks
-    from opscope.api.options import Options
+    from opscope.api.options import Options, parse_size
     from opscope.api.profile_exports import check_file, export_markdown
     from opscope.api.profile_views import parse_view, view_of
     from opscope.api.sweeping import parse_threads, record_sweep
@@ -80,9 +83,11 @@ def profile(
             trust_remote_code=trust_remote_code,
         )
         view, counts = parse_view(by), [] if threads is None else parse_threads(threads)
-        for name, value in {"rounds": rounds, "backward": backward, "root": root}.items():
+        for_torch = {"rounds": rounds, "backward": backward, "root": root, "max-size": max_size}
+        for name, value in for_torch.items():
             if value and isinstance(chosen, Executable):
                 raise InputError(f"--{name} is for PyTorch, not {chosen.words[0]}; leave it out")
+        max_bytes = Options.max_bytes if max_size is None else parse_size(max_size)
         if table is not None:
             check_file(table, force)
 
@@ -100,6 +105,7 @@ def profile(
                 rounds=rounds,
                 backward=backward,
                 root=root,
+                max_bytes=max_bytes,
             )
             return record(chosen, folder, options, force)
 

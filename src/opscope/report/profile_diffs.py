@@ -62,6 +62,9 @@ def render_changes(found: ProfileDiff, limit: int | None) -> list[str]:
     main = found.main_section()
     others = [section for section in found.sections if section is not main]
     lines = [_headline(section) for section in (main, *others)]
+    for section in (main, *others):
+        if (rest := section.between_ops) and rest.is_change and section.total.is_change:
+            lines.append(f"Between the ops of {section.name}: {' to '.join(_times(rest))}.")
     for view in ("kind", "layer", "op"):
         lines += _table(main, view, limit)
     for section in others:

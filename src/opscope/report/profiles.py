@@ -35,7 +35,8 @@ def render_summary(summary: Summary, view: str | None, limit: int | None) -> lis
     """Without a view, show the main section in all of the usual ones. A limit of 0 is none."""
     if not summary.sections:
         untimed = "No chosen op has a time; fused and skipped nodes have none."
-        return [untimed if summary.is_partial else "No op was recorded.", *_caveats(summary)]
+        is_untimed = summary.is_partial and summary.runtime != "pytorch"
+        return [untimed if is_untimed else "No op was recorded.", *_caveats(summary)]
     main = summary.main_section()
     lines = [*_headline(main, summary), "", *_sections_table(summary)]
     if view is None:
@@ -158,6 +159,11 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
     if others := ", ".join(map(str, main.other_thread_counts)):
         notes.append(f"Some rounds had other thread counts ({others}); --threads compares them.")
     for section in summary.sections:
+        if pause := section.long_pause:
+            notes.append(
+                f"{section.name.capitalize()} spends {time_text(pause.time_ns)} in no kernel, "
+                f"between {pause.after} and {pause.before}."
+            )
         beyond = (row for row in section.by["layer"] if row.name in BEYOND_THE_MODEL)
         if said := [f"{time_text(r.time_ns)} in {r.name}" for r in beyond if r.share >= 0.01]:
             notes.append(
@@ -170,6 +176,10 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
     left_out = (s for s in summary.sections if s.warm_up_left_out)
     if said := [f"{counted(s.warm_up_left_out, 'round')} of {s.name}" for s in left_out]:
         notes.append(f"Left out as warm-up: {', '.join(said)}.")
+    if lost := list(dict.fromkeys(n for s in summary.sections for n in s.layers_left_out)):
+        names = ", ".join(f'"{name}"' for name in lost[:3])
+        names += f" and {len(lost) - 3:,} more" if len(lost) > 3 else ""
+        notes.append(f"Not shown, as they ran only in warm-up: {names}; --warm-up 0 shows them.")
     if cold := [section.name for section in summary.sections if section.is_warm_up]:
         notes.append(f"Only warm-up ran of {' and '.join(cold)}, so that is shown; it may be slow.")
     for section in summary.sections:

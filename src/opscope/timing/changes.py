@@ -49,6 +49,7 @@ class SectionChanges:
     candidate_rounds: int
     is_warm_up: bool
     total: Change
+    between_ops: Change | None  # unknown where only some ops were chosen
     by: dict[str, list[Change]]  # the changes first, largest first
 
 
@@ -93,12 +94,17 @@ def _section_changes(old: Section, new: Section, is_partial: bool) -> SectionCha
         first, second = (spread_of(_aligned(g.names, g.samples, names)) for g in groups)
         found = _judged(names, first, second, floor_ns)
         by[grouping] = sorted(found, key=lambda c: (not c.is_change, -abs(c.change_ns)))
+    between_ops = None
+    if not (is_partial or any(s.ledger.reader.rounds.is_partial for s in (old, new))):
+        rest = (spread_of((s.round_ns() - s.per_round("ops"))[None]) for s in (old, new))
+        (between_ops,) = _judged(["between ops"], next(rest), next(rest), floor_ns)
     return SectionChanges(
         name=new.name,
         reference_rounds=before.rounds,
         candidate_rounds=after.rounds,
         is_warm_up=old.part.is_warm_up or new.part.is_warm_up,
         total=_judged([new.name], before, after, floor_ns)[0],
+        between_ops=between_ops,
         by=by,
     )
 
@@ -157,6 +163,11 @@ def _unlike(old: Profile, new: Profile, pairs: list[tuple[Section, Section]]) ->
     conditions: dict[str, tuple[object, ...]] = {
         "the runtime": (old.reader.rounds.runtime, new.reader.rounds.runtime),
         "the CPU": tuple(cpus),
+        "what was recorded": tuple(
+            f"only {p.reader.rounds.only}" if p.reader.rounds.only else "every op"
+            for p in (old, new)
+        ),
+        "the number of ranks": (len(old.store.ranks()), len(new.store.ranks())),
     }
     for first, second in pairs:
         conditions[f"the thread count of {second.name}"] = first.threads, second.threads

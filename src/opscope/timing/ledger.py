@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.timing import regions
+from opscope.timing.beyond import ZONES, Zones
 from opscope.timing.columns import Integers, Sums, distinct, integers, mapped
 from opscope.timing.passes import Part
 from opscope.timing.reader import Chunk, Reader
@@ -27,6 +28,7 @@ class Line(NamedTuple):
     part: int
     place: int
     call: int
+    zone: int  # The root, the loss and the optimiser share their places.
 
 
 class Ledger:
@@ -43,6 +45,7 @@ class Ledger:
         self.samples: NDArray[np.float32] = np.zeros((0, 0), np.float32)
 
         for rank in reader.store.ranks():
+            self._zones = Zones()
             for chunk in reader.read("spans", rank, _SPAN_COLUMNS):
                 self._add_spans(chunk)
             for chunk in reader.read("timings", rank, regions.COLUMNS, having="region"):
@@ -64,7 +67,9 @@ class Ledger:
         if not len(time_ns):
             return
         rows, part = chunk.rows, self._parts(chunk.pass_)
-        line = self._lines(part, chunk.place, integers(rows["call"]))
+        zone = self._zones.learn(chunk)
+        line = self._lines(part, chunk.place, integers(rows["call"]), zone)
+        self._add_pauses(chunk, line, zone)
         unseen_ns = np.where(chunk.has("backend", "cpu"), 0, time_ns)
         ones = np.ones(len(line))
         self.by_pass.add(chunk.pass_, ops=time_ns, calls=ones, unseen=unseen_ns)
@@ -83,6 +88,14 @@ class Ledger:
                 self.unseen_ns[number, name or "unseen"] += ns
         self._sample(line, mapped(self._slot, chunk.pass_), time_ns)
 
+    def _add_pauses(self, chunk: Chunk, line: Integers, zone: Integers) -> None:
+        """Book the time from one of the model's ops to the next on the later one."""
+        pause_ns = integers(chunk.rows["start_ns"])[1:] - integers(chunk.rows["end_ns"])[:-1]
+        counts = (np.diff(chunk.pass_) == 0) & (zone[1:] + zone[:-1] == 0) & (pause_ns > 0)
+        later, earlier = line[1:][counts], line[:-1][counts]
+        self.by_line.add(later, pause=pause_ns[counts])
+        self.by_line.keep_highest(later, "follows", earlier)
+
     def _add_regions(self, rank: int, chunk: Chunk) -> None:
         times = regions.thread_times(chunk.rows)
         found = regions.regions_of(chunk.rows, times)
@@ -93,7 +106,8 @@ class Ledger:
         if not is_team.any():
             return
         row, in_team = found.example_row[is_team], is_team[found.region_of_row]
-        line = self._lines(part[row], chunk.place[row], integers(chunk.rows["call"])[row])
+        call, op = (integers(chunk.rows[name])[row] for name in ("call", "op"))
+        line = self._lines(part[row], chunk.place[row], call, self._zones.of(op))
         shares = {name: ns[is_team] for name, ns in found.times.items()}
         self.by_line.add(line, **shares)
         self.by_pass.add(chunk.pass_[row], parallel=np.sum([shares[name] for name in times], 0))
@@ -110,15 +124,18 @@ class Ledger:
     def _parts(self, passes: Integers) -> Integers:
         return mapped(self._part, passes)
 
-    def _lines(self, part: Integers, place: Integers, call: Integers) -> Integers:
-        # Packed into one number, which is several times quicker to look up than three.
-        parts, calls = len(self.parts), LAST_CALL + 1
+    def _lines(self, part: Integers, place: Integers, call: Integers, zone: Integers) -> Integers:
+        # Packed into one number, which is several times quicker to look up than four.
+        places = len(self.reader.places)
 
         def number(packed: int) -> int:
-            line = Line(packed % parts, packed // parts // calls, packed // parts % calls)
+            rest, zone = divmod(packed, ZONES)
+            rest, call = divmod(rest, LAST_CALL + 1)
+            line = Line(*divmod(rest, places), call, zone)
             return self.lines.setdefault(line, len(self.lines))
 
-        return mapped(number, (place * calls + np.clip(call, 0, LAST_CALL)) * parts + part)
+        calls = (part * places + place) * (LAST_CALL + 1) + np.clip(call, 0, LAST_CALL)
+        return mapped(number, calls * ZONES + zone)
 
     def _slot(self, pass_: int) -> int:
         rank, round, part, _ = self.reader.passes[pass_]

@@ -18,6 +18,7 @@ from opscope.store.manifest import MANIFEST, describe_hardware, read_json, read_
 from opscope.store.run import RunFolder
 from opscope.timing.passes import Rounds
 
+MAX_THREADS = 1024
 _KEY = "machine_peaks"
 # Peaks that were measured while other programs had the cores are too low to keep for long.
 _QUIET_KEPT_SECONDS, _BUSY_KEPT_SECONDS = 7 * 86400, 600

@@ -42,7 +42,7 @@ class Rounds:
         self._facts: dict[tuple[int, str, int], RoundFacts] = {}
         self.runtime = "pytorch"
         self.dropped_events = 0
-        self.is_partial = False  # whether the recorder was asked for only some of the ops
+        self.only = ""  # what the recorder was asked for, if not for all of the ops
         for rank in store.ranks():
             for batch in store.batches("rounds", rank, _COLUMNS):
                 for root, round, *facts in zip(*batch.to_pydict().values(), strict=True):
@@ -50,6 +50,10 @@ class Rounds:
         self._roots = {root for _, root, _ in self._facts}
         alike = {(rank, n, f.stage, f.is_warm_up) for (rank, _, n), f in self._facts.items()}
         self._counts = Counter(key[2:] for key in alike)
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.only)
 
     def root_of(self, path: str) -> str:
         """Every model but the first has its name at the start of its paths."""
@@ -81,7 +85,8 @@ class Rounds:
         threads, tokens = _count(settings, "threads"), _count(settings, "tokens")
         self._facts[key] = RoundFacts(stage or "prefill", is_warm_up, threads, tokens, caller or "")
         self.runtime = str(settings.get("runtime", self.runtime))
-        self.is_partial |= bool(settings.get("only"))
+        if only := settings.get("only"):
+            self.only = ", ".join(map(str, only)) if isinstance(only, list) else str(only)
         self.dropped_events += _count(settings, "dropped_events")
 
 

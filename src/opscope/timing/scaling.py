@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.messages import counted
+from opscope.store.run import RunFolder
 from opscope.timing.columns import Numbers
 from opscope.timing.machine import Peaks, peaks_of
 from opscope.timing.sections import Grouping, Groups, Profile, Section
@@ -64,7 +66,19 @@ def scaling_of(folder: Path, profiles: list[Profile], by: Grouping) -> Scaling:
     if dropped := sum(profile.reader.rounds.dropped_events for profile in profiles):
         notices.append(f"{dropped:,} events were dropped, so some times are too low")
     threads = sorted({count for section in sections for count in section.round_ns})
+    if threads:
+        notices += _shared_cores(profiles[-1].store, threads[-1])
     return Scaling(folder, threads, by, notices, sections)
+
+
+def _shared_cores(store: RunFolder, threads: int) -> list[str]:
+    """Threads that take turns on a core wait for each other, which looks like the ops' fault."""
+    cores, peaks = store.manifest.get("hardware", {}).get("cores"), peaks_of(store, threads)
+    if isinstance(cores, int) and threads > cores:
+        return [f"{threads} threads had to share {counted(cores, 'core')}, so waits are long"]
+    if peaks and peaks.was_busy:
+        return ["other programs had the cores as the peaks were measured; waits may be long"]
+    return []
 
 
 def _scaling(runs: dict[int, Section], by: Grouping, peaks: Peaks | None) -> SectionScaling:
@@ -93,9 +107,11 @@ def _scaling(runs: dict[int, Section], by: Grouping, peaks: Peaks | None) -> Sec
     all_ops = loss("", list(range(len(names))))
     lost, lost_ns = all_ops.lost_ns_by_reason, round_ns[most] - round_ns[fewest] * ideal
     between = {n: np.median(s.round_ns() - s.per_round("ops")) for n, s in runs.items()}
-    lost["between ops"] = float(between[most] - between[fewest] * ideal)
+    reader = runs[most].ledger.reader
+    rest = "all else" if reader.wanted.is_partial or reader.rounds.is_partial else "between ops"
+    lost[rest] = float(between[most] - between[fewest] * ideal)
     # A stall that hits another op in every round is in the round's median, but in no op's.
-    lost["stalls"] = round(lost_ns - all_ops.lost_ns - lost["between ops"])
+    lost["stalls"] = round(lost_ns - all_ops.lost_ns - lost[rest])
     return SectionScaling(
         name=runs[most].name,
         is_warm_up=any(section.part.is_warm_up for section in runs.values()),

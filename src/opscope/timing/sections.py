@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import Counter
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -26,6 +27,15 @@ class Groups(NamedTuple):
     names: list[str]
     means: dict[str, Numbers]  # per round, but for `memory`, which is the highest
     samples: Numbers  # each group's time in each sampled round
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Time per round in which no kernel ran, between two ops of the model."""
+
+    time_ns: float
+    after: str
+    before: str
 
 
 class Section:
@@ -60,6 +70,27 @@ class Section:
         warm_up = self.part._replace(is_warm_up=True)
         passes = [] if self.part.is_warm_up else _passes_with_ops(self.ledger, warm_up)
         return len({self.ledger.reader.passes[n].round for n in passes})
+
+    def layers_left_out(self) -> list[str]:
+        """Name those that ran only in warm-up, as the last stage of a pipeline may."""
+        ledger = self.ledger
+        warm_up = ledger.parts.get(self.part._replace(is_warm_up=True))
+        layers: dict[int | None, dict[str, None]] = {warm_up: {}, self.number: {}}
+        for line, number in ledger.lines.items():
+            if line.part in layers and not line.zone:
+                place = ledger.reader.places[line.place]
+                layers[line.part][_group_name("layer", *place, ledger.layers.get(number))] = None
+        return [name for name in layers[warm_up] if name not in layers[self.number]]
+
+    def longest_pause(self) -> Pause:
+        ledger = self.ledger
+        index = [ledger.lines[line] for line in self._lines]
+        pause_ns, follows = (
+            ledger.by_line.column(name, len(ledger.lines))[index] for name in ("pause", "follows")
+        )
+        names, longest = dict(zip(index, self._names("op"), strict=True)), int(pause_ns.argmax())
+        time_ns = float(pause_ns[longest]) / len(self.rounds)
+        return Pause(time_ns, names.get(int(follows[longest]), ""), names[index[longest]])
 
     def grouped(self, by: Grouping | None) -> Groups:
         """With None, all the ops are one group."""

@@ -1,16 +1,18 @@
 """Where a profile's time went. Every time is a mean per round, without opscope's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from opscope.timing.machine import Peaks, peaks_of
-from opscope.timing.sections import PARTS, Grouping, Groups, Profile, Section
+from opscope.timing.sections import PARTS, Grouping, Groups, Pause, Profile, Section
 from opscope.timing.spread import spread_of
 
 _THREAD_PARTS = ("work", "wake_up", "barrier", "inner_wait")
+# A pause between two ops is worth naming from this share of the round, and this time.
+_PAUSE_SHARE, _PAUSE_NS = 0.1, 1e6
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class SectionSummary:
     phase: str
     rounds: int
     warm_up_left_out: int
+    layers_left_out: list[str]  # since they ran only in warm-up
     is_warm_up: bool
     threads: int | None  # in most rounds
     other_thread_counts: list[int]
@@ -62,6 +65,7 @@ class SectionSummary:
     round_ns_by_rank: dict[int, float]
     ops: Row
     between_ops_ns: float
+    long_pause: Pause | None  # if one takes much of that
     own_ns: float
     fused: float
     skipped: float
@@ -119,6 +123,7 @@ def _summarise(
         phase=section.part.phase,
         rounds=len({round for _, round in section.rounds}),
         warm_up_left_out=section.warm_up_left_out(),
+        layers_left_out=section.layers_left_out(),
         is_warm_up=section.part.is_warm_up,
         threads=section.threads or None,
         other_thread_counts=[count for count in section.thread_counts[1:] if count],
@@ -129,6 +134,7 @@ def _summarise(
         round_ns_by_rank={int(n): float(times[ranks == n].mean()) for n in np.unique(ranks)},
         ops=ops,
         between_ops_ns=max(round_ns - ops.time_ns, 0),
+        long_pause=_long_pause(section, round_ns, round_ns - ops.time_ns),
         own_ns=float(section.per_round("own").mean()),
         fused=float(section.per_round("fused").mean()),
         skipped=float(section.per_round("skipped").mean()),
@@ -143,6 +149,17 @@ def _summarise(
         by={by: _rows(section.grouped(by), round_ns, peaks) for by in groupings},
         by_thread=[row for rank in np.unique(ranks) for row in _thread_rows(section, int(rank))],
     )
+
+
+def _long_pause(section: Section, round_ns: float, between_ns: float) -> Pause | None:
+    reader, least_ns = section.ledger.reader, max(round_ns * _PAUSE_SHARE, _PAUSE_NS)
+    if reader.wanted.is_partial or reader.rounds.is_partial or between_ns < least_ns:
+        return None
+    pause = section.longest_pause()
+    # opscope's own work falls between ops too, and the rows do not say between which.
+    time_ns = min(pause.time_ns, between_ns)
+    is_long = pause.time_ns - section.per_round("own").mean() >= least_ns
+    return replace(pause, time_ns=time_ns) if is_long else None
 
 
 def _rows(groups: Groups, round_ns: float, peaks: Peaks | None) -> list[Row]:

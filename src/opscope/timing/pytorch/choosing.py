@@ -9,8 +9,19 @@ from opscope.ops.op import Op
 from opscope.ops.selection import Selection
 from opscope.ops.selector import Selector
 from opscope.ops.unit import Unit
-from opscope.timing.pytorch.outside import is_outside
+from opscope.timing.pytorch.outside import OPTIMIZER, OUTSIDE, is_outside
 from opscope.timing.pytorch.rows import Mask, Sheet
+
+
+class _BeyondTheModel(Selector):
+    """Its `path` is `(optimizer)` or `(outside)`, which are layers but no modules."""
+
+    def matches_place(self, unit: Unit, kernel: str | None) -> bool:
+        return (self.path, self.kernel) == (unit.type_name, kernel)
+
+
+def is_beyond(selector: Selector) -> bool:
+    return selector.path in (OPTIMIZER, OUTSIDE)
 
 
 class Chooser:
@@ -18,7 +29,8 @@ class Chooser:
 
     def __init__(self, selectors: Sequence[Selector]) -> None:
         self.selectors = selectors
-        self.selection = Selection(selectors, "kernel", with_children=True)
+        placed = [_BeyondTheModel(**vars(s)) if is_beyond(s) else s for s in selectors]
+        self.selection = Selection(placed, "kernel", with_children=True)
         self._uses_ids = any(selector.id is not None for selector in selectors)
 
     def mask(self, sheet: Sheet, units: list[Unit], names: list[str | None]) -> Mask | None:
