@@ -2,7 +2,7 @@
 find_package(Threads REQUIRED)
 
 function(add_preload_library name)
-  add_library(${name} MODULE host.c ${ARGN})
+  add_library(${name} MODULE host.c listeners.c llama.c ${ARGN})
   set_target_properties(${name} PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden)
   target_compile_definitions(${name} PRIVATE _GNU_SOURCE)
   # With -fexceptions, llama.cpp's exceptions run our cleanups as they pass through a hook.
@@ -13,5 +13,6 @@ function(add_preload_library name)
 endfunction()
 
 add_preload_library(opscope_ggml
-  backends.c booking.c callback.c graphs.c lanes.c llama.c plan.c round.c spool.c table.c)
-add_preload_library(opscope_ggml_dump dump.c dump_graph.c dump_values.c dump_weights.c)
+  backends.c booking.c callback.c graphs.c lanes.c plan.c round.c spool.c table.c)
+add_preload_library(opscope_ggml_dump
+  dump.c dump_caches.c dump_graph.c dump_values.c dump_weights.c)

@@ -15,7 +15,8 @@ enum { DUMP_PARAMS = 16, DUMP_END = -1 };
 
 struct graph_header {
     int32_t nodes, tensors, sequence;
-    char architecture[68];
+    int32_t is_restored; /* The sequence's cache has been replaced since its last graph. */
+    char architecture[64];
     char file[4096];
 };
 
@@ -39,7 +40,10 @@ struct numbering {
 bool number_graph(struct numbering *, ggml_cgraph *);
 int number_of(const struct numbering *, const ggml_tensor *); /* or -1 */
 void free_numbering(struct numbering *);
-bool send_graph(int socket, const struct numbering *, int sequence);
+bool send_graph(int socket, const struct numbering *);
+
+/* dump_caches.c */
+void describe_sequence(struct graph_header *);
 
 /* dump_values.c */
 bool send_all(int socket, const void *data, size_t size);

@@ -75,11 +75,12 @@ static void describe(const struct numbering *numbering, int index, struct tensor
         entry->sources[slot] = is_node ? number_of(numbering, tensor_source(tensor, slot)) : -1;
 }
 
-bool send_graph(int socket, const struct numbering *numbering, int sequence) {
+bool send_graph(int socket, const struct numbering *numbering) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, probe_params);
 
-    struct graph_header header = {numbering->nodes, numbering->count, sequence, "", ""};
+    struct graph_header header = {.nodes = numbering->nodes, .tensors = numbering->count};
+    describe_sequence(&header);
     struct weight_place place;
     for (int index = numbering->nodes; index < numbering->count; index++) {
         if (!find_weight(numbering->tensors[index], &place)) continue;

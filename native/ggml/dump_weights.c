@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "llama.h"
+
 typedef struct gguf_context gguf_context;
 struct gguf_init_params {
     bool no_alloc;
@@ -22,15 +24,24 @@ struct stored_tensor {
     size_t offset, size_bytes;
 };
 
-/* The newest first. They are never changed or freed, so only the list's head needs the lock. */
+/* The newest first. They are never freed, so only the list's head needs the lock. */
 static struct gguf_file {
     char *path;
     char architecture[64];
+    pthread_t reader;
+    _Atomic(const void *) model; /* NULL for an adapter, say. */
     struct gguf_file *next;
     int64_t count;
     struct stored_tensor tensors[];
 } *files;
 static pthread_mutex_t files_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static struct gguf_file *newest_file(void) {
+    pthread_mutex_lock(&files_lock);
+    struct gguf_file *file = files;
+    pthread_mutex_unlock(&files_lock);
+    return file;
+}
 
 static void note_file(const char *name, const gguf_context *gguf) {
 #define FIND(result, function, ...)                                                      \
@@ -53,6 +64,7 @@ static void note_file(const char *name, const gguf_context *gguf) {
         return;
     }
     file->count = count;
+    file->reader = pthread_self();
     for (int64_t index = 0; index < count; index++) {
         struct stored_tensor *stored = &file->tensors[index];
         snprintf(stored->name, sizeof stored->name, "%s", get_tensor_name(gguf, index));
@@ -78,6 +90,20 @@ gguf_context *gguf_init_from_file(const char *name, struct gguf_init_params para
     return gguf;
 }
 
+/* llama_model_params, which is passed by value, and is smaller than this in every version. */
+struct model_params {
+    void *fields[24];
+};
+
+/* Two models may have weights of the same name, type and size, as a draft and its target do. */
+HOOK void *llama_model_load_from_file(const char *name, struct model_params params) {
+    const struct gguf_file *before = newest_file();
+    void *model = REAL(llama_model_load_from_file)(name, params);
+    for (struct gguf_file *file = newest_file(); file != before; file = file->next)
+        if (pthread_equal(file->reader, pthread_self())) file->model = model;
+    return model;
+}
+
 /* The scheduler calls its copy of a tensor on another back end `CUDA0#name#0`. */
 static void plain_name(const ggml_tensor *tensor, char name[NAME_SIZE]) {
     const char *whole = host.get_name(tensor), *mark = strchr(whole, '#');
@@ -94,10 +120,9 @@ bool is_weight(const ggml_tensor *tensor) {
 bool find_weight(const ggml_tensor *tensor, struct weight_place *place) {
     char name[NAME_SIZE];
     plain_name(tensor, name);
-    pthread_mutex_lock(&files_lock);
-    const struct gguf_file *file = files;
-    pthread_mutex_unlock(&files_lock);
-    for (; file; file = file->next) {
+    const void *model = llama_running_model();
+    for (const struct gguf_file *file = newest_file(); file; file = file->next) {
+        if (model && file->model && file->model != model) continue;
         for (int64_t index = 0; index < file->count; index++) {
             const struct stored_tensor *stored = &file->tensors[index];
             if (strcmp(stored->name, name) || stored->type != tensor_type(tensor) ||

@@ -4,6 +4,7 @@
 #include <string.h>
 
 typedef struct llama_context llama_context;
+const void *llama_get_model(const llama_context *context);
 
 /* These fields have always begun llama_batch. It is passed by value, so `rest` carries along
  * whatever another version has after them. */
@@ -19,7 +20,8 @@ struct batch {
 static __thread struct call {
     llama_context *context;
     enum stage stage;
-    int tokens;
+    int32_t tokens, sequence;
+    bool is_probe;
 } call;
 
 static __thread bool is_warming_up;
@@ -58,11 +60,25 @@ static enum stage stage_of(llama_context *context, const struct batch *batch) {
     return !is_bench() && is_first_token(context, batch) ? PREFILL : DECODE;
 }
 
+static int32_t common_sequence(const struct batch *batch) {
+    for (int token = 1; token < batch->n_tokens; token++)
+        if (sequence_of(batch, token) != sequence_of(batch, 0)) return SEVERAL_SEQUENCES;
+    return batch->n_tokens > 0 ? sequence_of(batch, 0) : 0;
+}
+
+/* llama-cli and llama-server decode these as they start, to see what the cache can do. The
+ * function that does so has been renamed, and is often linked in, so it cannot be hooked. */
+static bool is_probe(const struct batch *batch) {
+    return batch->n_tokens == 2 && batch->token && !batch->token[0] && !batch->token[1] &&
+           !batch->pos;
+}
+
 static void end_call(struct call *outer) { call = *outer; }
 
 HOOK int32_t llama_decode(llama_context *context, struct batch batch) {
     __attribute__((cleanup(end_call))) struct call outer = call;
-    call = (struct call){context, stage_of(context, &batch), batch.n_tokens};
+    call = (struct call){context, stage_of(context, &batch), batch.n_tokens,
+                         common_sequence(&batch), is_probe(&batch)};
     return REAL(llama_decode)(context, batch);
 }
 
@@ -88,18 +104,14 @@ HOOK void llama_kv_self_clear(llama_context *context) {
     REAL(llama_kv_self_clear)(context);
 }
 
-static void end_warm_up(const bool *was_warming_up) { is_warming_up = *was_warming_up; }
+enum stage llama_stage(void) { return call.stage; }
 
-/* common_context_can_seq_rm, with which a server tries out its cache on two made-up tokens. */
-HOOK int _Z25common_context_can_seq_rmP13llama_context(llama_context *context) {
-    __attribute__((cleanup(end_warm_up))) bool was_warming_up = is_warming_up;
-    is_warming_up = true;
-    return REAL(_Z25common_context_can_seq_rmP13llama_context)(context);
-}
+bool llama_is_warm_up(void) { return is_warming_up || call.is_probe; }
 
-void llama_describe(struct round_facts *facts) {
-    facts->stage = call.stage;
-    facts->is_warm_up = is_warming_up;
+int32_t llama_sequence(void) { return call.sequence; }
+
+const void *llama_running_model(void) {
+    return call.context ? REAL(llama_get_model)(call.context) : NULL;
 }
 
 int llama_threads(void) {

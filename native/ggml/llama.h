@@ -1,10 +1,21 @@
-/* What llama.cpp knows about a graph, and ggml does not: why it is being computed. */
+/* What llama.cpp knows about the graph that this thread is starting, and ggml does not. */
 #pragma once
 
-#include "round.h"
+#include "host.h"
 
-/* Fills in the stage of the graph that this thread is starting, and whether it is a warm-up. */
-void llama_describe(struct round_facts *facts);
+enum stage { UNKNOWN_STAGE, PREFILL, DECODE };
+enum { SEVERAL_SEQUENCES = -1 };
 
-/* How many threads it was told to use for that graph, or 0. */
+enum stage llama_stage(void);
+
+/* Whether llama.cpp computes it for its own sake, and not because the user asked. */
+bool llama_is_warm_up(void);
+
+/* The sequence that all of its batch's tokens belong to, or SEVERAL_SEQUENCES. */
+int32_t llama_sequence(void);
+
+/* NULL outside llama_decode. */
+const void *llama_running_model(void);
+
+/* How many threads it was told to use, or 0. */
 int llama_threads(void);

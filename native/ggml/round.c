@@ -46,10 +46,11 @@ struct round *round_open(ggml_cgraph *graph) {
         round->facts = (struct round_facts){
             .unix_ns = clock_ns(CLOCK_REALTIME),
             .caller = (int32_t)syscall(SYS_gettid),
+            .stage = llama_stage(),
+            .is_warm_up = llama_is_warm_up(),
             .backends = {[CPU_BACKEND] = "cpu", [UNSEEN_BACKEND] = "unseen"},
             .backend_count = 2,
         };
-        llama_describe(&round->facts);
         round->facts.start_ns = now_ns();
         return current_round = round;
     }

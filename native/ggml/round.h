@@ -8,7 +8,6 @@
 enum { MAX_ROUNDS_AT_ONCE = 64, MAX_BACKENDS = 16, BACKEND_NAME_BYTES = 32 };
 
 enum sample_state { RAN, FUSED, UNEXPLAINED };
-enum stage { UNKNOWN_STAGE, PREFILL, DECODE };
 /* The first two entries of `backends`: the CPU, with and without its threads in sight. */
 enum { CPU_BACKEND, UNSEEN_BACKEND };
 

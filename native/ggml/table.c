@@ -24,7 +24,7 @@ struct row {
 
 __attribute__((constructor)) static void read_destination(void) {
     const char *name = getenv("GGML_GRAPH_PROFILE");
-    if (!name || !*name) return;
+    if (!name || !*name || !strcmp(name, "0")) return;
     is_stderr = !strcmp(name, "stderr") || !strcmp(name, "1");
     char here[PATH_MAX]; /* The program may change its folder later. */
     bool is_relative = name[0] != '/' && getcwd(here, sizeof here);

@@ -10,7 +10,7 @@ import time
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 
-WAIT_SECONDS = 0.15
+WAIT_SECONDS = 0.5
 cpu = ctypes.CDLL(str(Path(sys.argv[1], "libggml-cpu.so")))
 Custom = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int, c_int, c_void_p)
 
@@ -59,7 +59,13 @@ def awkward():
     """A planted wait, then empty nodes, a product with an inner barrier, and views at the end."""
     graph = Graph()
     square, nothing = graph.leaf(8, 8), graph.leaf(8, 0)
-    slow = graph.custom("slow", square, lambda thread: time.sleep(WAIT_SECONDS * thread))
+    both_started = threading.Barrier(2, timeout=60)
+
+    def wait(thread):
+        both_started.wait()
+        time.sleep(WAIT_SECONDS * thread)
+
+    slow = graph.custom("slow", square, wait)
     graph.node("empty", "sqr", nothing)
     graph.node("empty too", "sqr", nothing)
     product = graph.node("product", "mul_mat", slow, graph.leaf(8, 1))
@@ -117,6 +123,17 @@ def many(rounds):
     for _ in range(int(rounds)):
         graph.compute(1)
     Path("peak.txt").write_text(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def impatient(run):
+    """Leaves behind a process that presses Ctrl-C once opscope has begun to write the tables."""
+    many(200)
+    opscope = os.getppid()
+    if not os.fork():
+        deadline = time.monotonic() + 100
+        while not Path(run, "ranks", "0.json").stat().st_size and time.monotonic() < deadline:
+            time.sleep(0.002)
+        os.kill(opscope, signal.SIGINT)
 
 
 globals()[sys.argv[2]](*sys.argv[3:])

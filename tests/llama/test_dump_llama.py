@@ -1,7 +1,6 @@
 """`opscope dump` on llama.cpp's own programs, and its diff against Hugging Face's model."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import pytest
 import torch
 import transformers as hf
 from gguf_models import llama_program, tiny_llama, write_gguf
+from llama_programs import saved_tokens, saving, serving
 from models import column, rows
 
 import opscope
@@ -60,11 +60,7 @@ def token_ids(out):
 
 def test_the_run_holds_what_hugging_face_computes(cli, out, folder, model, gguf):
     command = [llama_program("llama-cli"), "-m", gguf, "-p", PROMPT, "-n", "3", "-st", *GREEDY]
-    done = cli("dump", "--task", "tensor", "--depth", "kernel", "-o", out, "--", *command)
-    plain = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-    # The answer lies between a spinner and the speed.
-    answers = [re.findall(r"\x08([a-z]+)\n", each.stdout) for each in (done, plain)]
-    assert answers[0] == answers[1] != []
+    cli("dump", "--task", "tensor", "--depth", "kernel", "-o", out, "--", *command)
 
     prompt, *steps = token_ids(out)  # Neither the warm-up nor the probe of the cache is there.
     assert PROMPT in hf.AutoTokenizer.from_pretrained(folder).decode(prompt)
@@ -80,6 +76,16 @@ def test_the_run_holds_what_hugging_face_computes(cli, out, folder, model, gguf)
     assert torch.equal(theirs.tensor(DOWN, kernel="MUL_MAT"), theirs.tensor(DOWN)[0])
     ids = {row["path"]: row["id"] for row in rows(out.with_name("hf"), "ops")}
     assert all(row["id"] == ids[row["path"]] for row in rows(out, "ops", kernel=None))
+
+
+@pytest.mark.parametrize("depth", ["module", "kernel"])
+def test_the_program_computes_the_same_bits(record, gguf, tmp_path, depth):
+    ours, plain = tmp_path / "ours", tmp_path / "plain"
+    out = record(gguf, *saving(ours), options=["--depth", depth])
+    command = map(str, completion(gguf, *saving(plain)))
+    subprocess.run(list(command), check=True, capture_output=True, stdin=subprocess.DEVNULL)
+    assert ours.read_bytes() == plain.read_bytes()
+    assert [token for step in token_ids(out) for token in step] == saved_tokens(plain)
 
 
 def test_depth_and_selectors(record, gguf):
@@ -105,12 +111,12 @@ def test_options_for_pytorch_are_refused(cli, out, option):
     assert not out.exists()
 
 
-def test_the_size_cap_stops_the_recording_alone(cli, out, gguf):
+def test_the_size_cap_stops_the_recording_alone(cli, out, gguf, tmp_path):
     options = ["--task", "tensor", "--max-size", "1.5MB", "-o", out]
-    done = cli("dump", *options, "--", *completion(gguf, tokens=100))
+    done = cli("dump", *options, "--", *completion(gguf, *saving(tmp_path / "all"), tokens=100))
     assert "size cap of 1.5" in done.stderr
-    # Not all 100: llama.cpp prints from a thread, which may still be behind as it exits.
-    assert 0 < len(token_ids(out)) < len(re.match(f"{PROMPT}([a-z]*)", done.stdout)[1])
+    assert 0 < len(token_ids(out)) < 100
+    assert len(saved_tokens(tmp_path / "all")) == len(PROMPT) + 99  # The last is never decoded.
 
 
 def test_the_programs_own_callback_still_runs(cli, out, gguf, tmp_path):
@@ -123,15 +129,44 @@ def test_the_programs_own_callback_still_runs(cli, out, gguf, tmp_path):
 
 
 def test_an_interrupted_program_leaves_a_run(out, gguf, model):
-    command = completion(gguf, tokens=400)
+    command = completion(gguf, "--context-shift", "--grammar", "root ::= [a-z]+", tokens=-1)
+    command.append("--ignore-eos")  # So it never ends by itself.
     words = [sys.executable, "-m", "opscope", "dump", "-o", out, "--", *command]
     with subprocess.Popen(list(map(str, words)), start_new_session=True) as process:
         while not list(out.glob("rounds/*")) and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
     assert process.returncode == 130
-    assert 0 < len(token_ids(out)) < 400
+    assert token_ids(out)
     assert opscope.diff(model, out).verdict != "fault"
+
+
+def test_a_cache_that_a_server_restores_is_no_fault(out, gguf, model):
+    first, other = "abcdefgh" * 4, "zyxwvuts" * 8
+    with serving(["dump", "--task", "tensor", "-o", out], "-m", gguf, "-np", "1") as complete:
+        answers = [
+            complete(prompt=prompt, n_predict=1, grammar="root ::= [a-z]{9}")
+            for prompt in (first, other, first + "more")
+        ]
+    assert answers[2]["timings"]["cache_n"] == len(first)
+
+    found = opscope.diff(model, out)
+    assert found.verdict != "fault"
+    assert "round 2 mixes several sequences, or continues a cache" in found.notices[-1]
+
+
+def test_a_draft_of_the_same_shapes_lends_no_weights(out, folder, gguf, model, tmp_path):
+    draft = write_gguf(folder, tmp_path / "draft.gguf", damage={f"{DOWN}.weight": np.negative})
+    flags = ["-m", gguf, "-md", draft, "-np", "1", "--spec-type", "draft-simple"]
+    with serving(["dump", "--task", "tensor", "-o", out], *flags) as complete:
+        complete(prompt=PROMPT, n_predict=4, grammar="root ::= [a-z]{9}")
+
+    run = opscope.load_run(out)
+    assert torch.equal(run.tensor(DOWN, role="parameter"), model.get_submodule(DOWN).weight)
+    assert run.notices == [
+        "draft.gguf is a second model, and is not recorded; the run is of tiny.gguf"
+    ]
+    assert opscope.diff(model, out).verdict == "rounding"
 
 
 def test_another_architecture_has_ggmls_names(record, folder, model, tmp_path):

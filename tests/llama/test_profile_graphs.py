@@ -13,7 +13,7 @@ from gguf_models import llama_program
 import opscope
 
 PROGRAM = Path(__file__).with_name("ggml_program.py")
-MOST_OF_THE_WAIT_NS = 100_000_000
+MOST_OF_THE_WAIT_NS = 400_000_000
 
 
 @pytest.fixture
@@ -84,6 +84,14 @@ def test_a_program_that_is_cut_short_leaves_its_finished_rounds(scene, out, name
     assert ("opscope was killed" if name == "SIGKILL" else name) in notice
 
 
+def test_one_ctrl_c_too_many_loses_no_round(scene, out):
+    command = [sys.executable, "-m", "opscope", "profile", "-o", out, *scene("impatient", out)]
+    subprocess.run(command, cwd=out.parent, capture_output=True, timeout=200)
+
+    run = opscope.load_run(out)
+    assert (len(run.table("rounds")), run.notices) == (200, [])
+
+
 def test_dropped_events_are_counted_and_shown(cli, scene, out):
     done = cli("profile", "-o", out, *scene("many", 10), env={"OPSCOPE_GGML_MAX_BYTES": "600000"})
 
@@ -116,10 +124,11 @@ print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
     assert all_[1] - few[1] < 60_000  # and their rows 300 MB.
 
 
-def test_a_program_without_ggml_or_that_is_missing_gets_a_message(cli, out):
-    assert "true: has no ggml in it" in cli("profile", "-o", out, "--", "true", code=2).stderr
+@pytest.mark.parametrize("command", ["profile", "dump"])
+def test_a_program_without_ggml_or_that_is_missing_gets_a_message(cli, out, command):
+    assert "true: has no ggml in it" in cli(command, "-o", out, "--", "true", code=2).stderr
     assert not out.exists()
-    assert "llama-nope: no such program" in cli("profile", "--", "llama-nope", code=2).stderr
+    assert "llama-nope: no such program" in cli(command, "--", "llama-nope", code=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,12 @@
 import json
 import os
 import re
-import signal
-import socket
 import subprocess
-import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
 from gguf_models import llama_program, tiny_llama, write_gguf
+from llama_programs import saved_tokens, saving, serving
 
 import opscope
 
@@ -42,6 +38,13 @@ def completion(model, *flags):
 def plain(command, **variables):
     options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 120}
     return subprocess.run(command, env=os.environ | variables, check=True, **options)
+
+
+def assert_unchanged(saved, command):
+    """The tokens, and every layer's keys and values, are bit for bit those of a plain run."""
+    plain([*command, *saving(saved.with_name("plain"))])
+    assert len(saved_tokens(saved)) > len(PROMPT)
+    assert saved.read_bytes() == saved.with_name("plain").read_bytes()
 
 
 def rounds_of(out):
@@ -79,17 +82,24 @@ def hiding(symbol, folder):
     return ["sh", "-c", script, folder / "libggml-cpu.so", original.parent]
 
 
-def test_a_generation_is_profiled_node_by_node_and_left_unchanged(cli, model, out):
+def test_the_program_computes_the_same_bits(cli, model, out, tmp_path):
     command = completion(model, "-t", "2", "-ub", "32")
-    done = cli("profile", "-o", out, "--", *command)
+    cli("profile", "-o", out, "--", *command, *saving(tmp_path / "ours"))
 
-    assert done.stdout.startswith(plain(command).stdout)
+    assert_unchanged(tmp_path / "ours", command)
+
+
+def test_a_generation_is_profiled_node_by_node(cli, model, out):
+    command = completion(model, "-t", "2", "-ub", "32")
+    cli("profile", "-o", out, "--", *command)
+
     assert stages_of(out) == [("warm-up", 2), ("prefill", 32), ("prefill", 8), *[("decode", 1)] * 3]
     assert not opscope.load_run(out).notices
 
     # llama.cpp's own count of the graph's nodes.
     decode = nodes_of(out, 3)
-    assert f"graph nodes  = {len(decode)}" in plain([*command, "-v"]).stderr
+    bench = [llama_program("llama-bench"), "-m", model, "-p", "0", "-n", "1", "-r", "1", "-t", "1"]
+    assert f"graph nodes  = {len(decode)}\n" in plain([*bench, "-fa", "1", "-v"]).stderr
     assert [node["node"] for node in decode] == list(range(len(decode)))
     assert {n["kernel"] for n in decode if n["state"] == "fused"} == {"MUL"}
     assert {n["kernel"] for n in decode if n["state"] == "skipped"} <= {
@@ -124,6 +134,12 @@ def test_the_library_alone_prints_the_table(cli, model):
     assert all(int(row[2]) + int(row[3]) == int(row[4]) for row in cells_of(lines))
 
 
+def test_a_setting_of_0_names_no_file(cli, model, out, tmp_path):
+    cli("profile", "-o", out, "--", *completion(model), env={"GGML_GRAPH_PROFILE": "0"})
+
+    assert not (tmp_path / "0").exists()
+
+
 def test_the_librarys_table_agrees_with_the_runs(cli, model, out, tmp_path):
     words = ["profile", "-o", out, "--table", "run.md", "--", *completion(model, "-t", "2")]
     cli(*words, env={"GGML_GRAPH_PROFILE": "own.md"})
@@ -135,10 +151,10 @@ def test_the_librarys_table_agrees_with_the_runs(cli, model, out, tmp_path):
 
 def test_hidden_hooks_fall_back_to_the_eval_callback(cli, model, out, tmp_path):
     hidden = hiding("ggml_cpu_extra_compute_forward", tmp_path)
-    done = cli("profile", "-o", out, "--", *hidden, *completion(model))
+    done = cli("profile", "-o", out, "--", *hidden, *completion(model), *saving(tmp_path / "ours"))
 
     assert "falling back to the eval callback" in done.stderr
-    assert done.stdout.startswith(plain(completion(model)).stdout)
+    assert_unchanged(tmp_path / "ours", completion(model))
     ran = [node for node in nodes_of(out, 2) if node["state"] == "ran"]
     assert {node["backend"] for node in ran} == {"unseen"}
     assert sum(node["kernel"] == "MUL_MAT" and "proj" in node["path"] for node in ran) == 3 * 7
@@ -188,6 +204,21 @@ def test_llama_bench_has_its_warm_up_marked_and_its_threads_set(cli, model, out)
     assert {round["threads"] for round in rounds_of(out)} == {1}
 
 
+def test_the_thread_count_follows_a_subcommand(cli, model, out, tmp_path):
+    program = tmp_path / "llama"
+    bench = llama_program("llama-bench")
+    program.write_text(f'#!/bin/sh\n# libllama-bench\n[ "$1" = bench ] && shift && "{bench}" "$@"')
+    program.chmod(0o755)
+    flags = ["-m", model, "-p", "0", "-n", "1", "-r", "1"]
+    cli("profile", "-o", out, "--threads", "3", "--", program, "bench", *flags)
+
+    assert {round["threads"] for round in rounds_of(out)} == {3}
+
+
+def test_a_model_in_place_of_a_program_gets_the_command(cli, model):
+    assert f"-- llama-cli -m {model}" in cli("profile", model, code=2).stderr
+
+
 def test_a_second_model_has_paths_of_its_own(cli, model, out, tmp_path):
     other = write_gguf(model.parent, tmp_path / "q8.gguf", "Q8_0")
     flags = ["-m", f"{model},{other}", "-p", "0", "-n", "1", "-r", "1", "-t", "1"]
@@ -206,26 +237,8 @@ def test_llama_cli_is_profiled(cli, model, out):
 
 
 def test_a_server_decodes_two_sequences_at_once_until_ctrl_c(model, out):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "opscope", "profile", "-o", out, "--"]
-    command += [llama_program("llama-server"), "-m", model, "-t", "1", "-np", "2"]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    body = json.dumps({"prompt": ["abc", "defg"], "n_predict": 8, "grammar": LETTERS}).encode()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with serving(["profile", "-o", out], "-m", model, "-np", "2") as complete:
+        complete(prompt=["abc", "defg"], n_predict=8, grammar=LETTERS)
 
-    with subprocess.Popen(command, start_new_session=True) as server:
-        try:
-            while server.poll() is None:
-                try:
-                    opener.open(f"http://127.0.0.1:{port}/completion", body, timeout=60).close()
-                    break
-                except OSError:
-                    time.sleep(0.1)
-        finally:
-            server.send_signal(signal.SIGINT)
-
-    assert server.returncode == 0
     assert sum(tokens for stage, tokens in stages_of(out) if stage == "prefill") == 3 + 4
     assert [tokens for stage, tokens in stages_of(out) if stage == "decode"] == [2] * 7

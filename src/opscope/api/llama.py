@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 
 from opscope.api.executables import Executable
@@ -49,7 +50,7 @@ def record_profile(
     is_new = out is None or not out.exists()
     folder = create_run(out, "profile", target.words[0], force)
     settings = SpoolSettings(list(only), threads, warm_up)
-    with spooling(folder, settings) as spools:
+    with spooling(folder, settings) as spools, _sparing_one_interrupt():
         code = run_preloaded(target, library, variables | {"OPSCOPE_GGML_SPOOL": str(spools)})
         is_empty = not any(spools.glob("*.spool"))
         unmatched = convert_spools(folder, settings, _ending(target, code))
@@ -60,6 +61,21 @@ def record_profile(
     for problem in [nothing_recorded(target, code)] if is_empty else unmatched:
         say(problem)
     return Recorded(folder, shlex.join(target.words), code or (2 if unmatched else 0))
+
+
+@contextlib.contextmanager
+def _sparing_one_interrupt() -> Iterator[None]:
+    """People end llama.cpp with several Ctrl-Cs, and one too many must not cost them the run."""
+
+    def warn(*_: object) -> None:
+        signal.signal(signal.SIGINT, previous)
+        say("writing the run's tables; press Ctrl-C again to lose the rounds not yet written")
+
+    previous = signal.signal(signal.SIGINT, warn)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _checked_variables() -> dict[str, str]:
@@ -84,7 +100,8 @@ def _with_threads(target: Executable, threads: int) -> Executable:
             say(f"--threads {threads} replaces the program's {word} {next(arguments, '')}")
         else:
             kept.append(word)
-    return Executable([*words[: position + 1], "-t", str(threads), *kept])
+    # Last, since a subcommand has to come first.
+    return Executable([*words[: position + 1], *kept, "-t", str(threads)])
 
 
 def _takes_threads(word: str) -> bool:

@@ -156,7 +156,7 @@ def _steps(store: RunFolder) -> tuple[list[_Step], str | None]:
             lengths[sequence] = position + len(tokens)
             continue
         problem = (
-            "mixes several sequences or follows a context shift"
+            "mixes several sequences, or continues a cache that was shifted or restored"
             if sequence is None
             else "continues tokens that were not recorded"
         )

@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import secrets
+import shlex
+import shutil
 import socket
 import struct
 import threading
@@ -36,6 +38,7 @@ def record_dump(target: Executable, out: Path | None, options: Options, force: b
     library = preload_library("opscope_ggml_dump")
     check_executable(target)
     check_options(options)
+    is_new = out is None or not out.exists()
     folder = create_run(out, "dump", Path(target.words[0]).name, force)
 
     settings = options.settings()
@@ -51,9 +54,13 @@ def record_dump(target: Executable, out: Path | None, options: Options, force: b
             problems += unmatched.values()
     finally:
         recording.close("stopped" if dump.is_cut_short else "complete")
+    if not dump.graphs and not code:
+        if is_new:
+            shutil.rmtree(folder)
+        raise InputError(problems[0])
     for problem in problems:
         say(problem)
-    return Recorded(folder, " ".join(target.words), code or (2 if problems else 0))
+    return Recorded(folder, shlex.join(target.words), code or (2 if problems else 0))
 
 
 def _refuse_what_needs_pytorch(options: Options) -> None:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import shlex
 import shutil
 import struct
 import sys
@@ -38,6 +39,11 @@ def check_executable(target: Executable) -> Path:
     One without ggml passes: it may load it later, as Python does, or start another program.
     """
     name = target.words[0]
+    if name.lower().endswith(".gguf"):
+        raise InputError(
+            f"{name}: is a model; give a program that runs it, as in: "
+            f"-- llama-cli -m {shlex.quote(name)} -p Hi -n 32 --single-turn"
+        )
     found = shutil.which(name)
     if found is None:
         if Path(name).is_file() and os.sep in name:

@@ -18,8 +18,6 @@ from opscope.store.recording import Recording
 from opscope.store.schema import SCHEMAS
 
 RUNTIME = "llama.cpp"
-# llama-cli and llama-server decode these as they start, to see what the cache can do.
-_PROBE = [0, 0]
 
 
 class GraphDump:
@@ -38,6 +36,7 @@ class GraphDump:
         self._longest = 1
         self._rounds = self._ops = 0
         self._has_shifted_cache = False
+        self._restored_sequences: set[int | None] = set()
 
     def record(self, wire: Wire) -> None:
         """Returning early hangs up, and the program then computes the graph unobserved."""
@@ -58,8 +57,6 @@ class GraphDump:
         try:
             for index, data in wire.values(wanted):
                 found |= {k: data.view(np.int32).tolist() for k, i in inputs.items() if i == index}
-                if not self._rounds and found.get("token_ids") == _PROBE:
-                    return
                 rows.take(index, data, payloads, self._settings["task"] != "statistics")
                 reached = index + 1 if outline.tensors[index].op else reached
             reached = len(outline.tensors)
@@ -120,11 +117,16 @@ class GraphDump:
         first = positions[0]
         is_in_order = list(positions) == list(range(first, first + len(positions)))
         self._has_shifted_cache &= first > 0
+        if first == 0:
+            self._restored_sequences.discard(graph.sequence)
+        elif graph.is_restored:
+            self._restored_sequences.add(graph.sequence)
+        is_cache_known = not (self._has_shifted_cache or graph.sequence in self._restored_sequences)
         settings = self._settings | {
             "runtime": RUNTIME,
             "token_ids": found.get("token_ids"),
             "position": first,
-            "sequence": graph.sequence if is_in_order and not self._has_shifted_cache else None,
+            "sequence": graph.sequence if is_in_order and is_cache_known else None,
         }
         round = {
             "root": "",

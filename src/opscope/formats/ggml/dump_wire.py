@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from opscope.formats.ggml.names import plain_name
 
-_GRAPH = struct.Struct("=iii68s4096s")
+_GRAPH = struct.Struct("=4i64s4096s")
 _TENSOR = struct.Struct("=128s32s16s4q64s10i")
 _VALUES = struct.Struct("=qq")
 _END = -1
@@ -51,6 +51,7 @@ class Graph:
     file: str  # that its weights are from, if it has any
     architecture: str
     sequence: int | None  # None if its tokens are of several
+    is_restored: bool  # The sequence's cache has been replaced since its last graph.
     # Equal for as long as llama.cpp reuses the graph, which is for most decoding steps.
     description: bytes
 
@@ -77,11 +78,13 @@ class Wire:
         self._count = 0
 
     def graph(self) -> Graph:
-        _, self._count, sequence, architecture, file = _GRAPH.unpack(self._read(_GRAPH.size).data)
+        header = self._read(_GRAPH.size).data
+        _, self._count, sequence, is_restored, architecture, file = _GRAPH.unpack(header)
         return Graph(
             os.fsdecode(file.partition(b"\0")[0]),
             _text(architecture),
             sequence if sequence >= 0 else None,
+            bool(is_restored),
             self._read(self._count * _TENSOR.size).tobytes(),
         )
 
