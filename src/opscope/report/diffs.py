@@ -1,6 +1,7 @@
 """The result of a diff, and its one screen of text."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -120,11 +121,11 @@ def render_diff(found: Diff, limit: int | None) -> list[str]:
 
 def _headline(outcome: Outcome) -> str:
     finding, count = outcome.finding, counted(outcome.compared, "tensor")
-    moved = (
-        ""
-        if outcome.output_error is None
-        else f" The output differs by {_error(outcome.output_error)}."
-    )
+    moved = ""
+    if outcome.output_error == math.inf:
+        moved = " The output has NaN or Inf on one side."
+    elif outcome.output_error is not None:
+        moved = f" The output differs by {_error(outcome.output_error)}."
     if outcome.verdict == "identical":
         return f"identical: no difference in {count}."
     if outcome.verdict == "rounding":

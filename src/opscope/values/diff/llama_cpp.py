@@ -118,7 +118,9 @@ class QuantisedWeights:
 
         # Noise adds to a norm, and clipping takes from a projection, by the error's square.
         drift = step**2 + 3 * step / math.sqrt(math.prod(pair.shape)) + 2.0**-9 + stored
-        if abs(scale - 1) > drift and error <= math.hypot(bound, 1.5 * (scale - 1)) and scale:
+        # A sketch may overstate the error. An unrelated matrix has a factor near 0, and error 1.4.
+        slack = 1.5 if abs(scale) > 0.5 else 1.1
+        if abs(scale - 1) > drift and error <= math.hypot(bound, slack * (scale - 1)) and scale:
             return abs(scale - 1), drift, f"it is the reference's times {scale:.3g}"
         if error > bound:
             flaw = f"it is further off than {kinds[-1]} explains" if scale else "it is all zeros"
