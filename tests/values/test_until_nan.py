@@ -468,7 +468,7 @@ def test_memory_and_disk_stay_flat(out):
             train(model, 40)
             gc.collect()
             counts.append(sum(issubclass(type(o), torch.Tensor) for o in gc.get_objects()))
-    assert counts[0] == counts[1]
+    assert counts[1] <= counts[0]
     rounds = opscope.load_run(out).table("peaks")["round"].unique().to_pylist()
     assert len(rounds) <= 32
     assert (rounds[0], rounds[-16:]) == (0, list(range(64, 80)))

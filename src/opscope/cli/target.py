@@ -60,7 +60,9 @@ def _is_executable(words: list[str], follows_dashes: bool) -> bool:
         with Path(first).open("rb") as file:
             start = file.read(256)
     except (OSError, ValueError):
-        return follows_dashes or (len(words) > 1 and shutil.which(first) is not None)
+        # `python script.py` is a slip, unless `--` says that it is meant.
+        is_command = len(words) > 1 and not any(word.endswith(".py") for word in words)
+        return follows_dashes or (is_command and shutil.which(first) is not None)
     is_launcher = start.startswith(b"#!") and b"python" not in start.partition(b"\n")[0]
     return b"\0" in start or (follows_dashes and is_launcher)
 

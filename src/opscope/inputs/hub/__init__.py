@@ -1,6 +1,7 @@
 """Hugging Face models, by name or from a folder, with input that they can run on."""
 
-from types import ModuleType
+import contextlib
+from collections.abc import Iterator
 
 from torch import nn
 
@@ -15,20 +16,22 @@ __all__ = ["LoadedModel", "check_options", "load", "load_alone"]
 def load(request: ModelRequest) -> LoadedModel:
     """Load the model and prepare its input, or raise an InputError that says what to change."""
     options = check_options(request)
-    loaded: LoadedModel = _loading().load_checked(options)
-    return loaded
+    with _needing_the_extra():
+        from opscope.inputs.hub.loading import load_checked
+    return load_checked(options)
 
 
 def load_alone(request: ModelRequest) -> nn.Module:
     """Load a model whose input will come from elsewhere."""
     options = check_options(request)
-    model: nn.Module = _loading().load_model(options)[0]
-    return model
+    with _needing_the_extra():
+        from opscope.inputs.hub.loading import load_model
+    return load_model(options)[0]
 
 
-def _loading() -> ModuleType:
+@contextlib.contextmanager
+def _needing_the_extra() -> Iterator[None]:
     try:
-        from opscope.inputs.hub import loading
+        yield
     except ModuleNotFoundError as error:
         raise missing_package("--model", error) from error
-    return loading
