@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -18,6 +19,9 @@ from opscope.store.budget import DEFAULT_MAX_BYTES
 from opscope.store.folder import create_run
 from opscope.store.run import RunFolder
 from opscope.values.settings import Settings, Task
+
+if TYPE_CHECKING:
+    from opscope.api.profiling import ProfileSession
 
 PathLike = str | os.PathLike[str]
 
@@ -125,13 +129,21 @@ def recording(
     check_options(options)
     folder = create_run(None if out is None else Path(out), options.kind, label, force)
     session = Session(roots, folder, options)
+    with running(session, roots, session.dump.describe_model):
+        yield session
+
+
+@contextlib.contextmanager
+def running(
+    session: "Session | ProfileSession", roots: Roots, describe_model: Callable[[], None]
+) -> Iterator[None]:
     try:
-        session.dump.describe_model()
+        describe_model()
     except OSError as error:
         session.recording.abort(error)
-    session.start()
     try:
-        yield session
+        session.start()
+        yield
     finally:
         if not roots.trees[0].rounds.count:
             session.recording.notice(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
-from opscope.api.dumping import PathLike, as_names, require_module
+from opscope.api.dumping import PathLike, as_names, require_module, running
 from opscope.api.options import Options
 from opscope.errors import InputError
 from opscope.kernels.tape import hooks_allowed
@@ -109,16 +109,5 @@ def profiling(
     label = label or roots.trees[0].root.type_name
     folder = create_run(None if out is None else Path(out), options.kind, label, force)
     session = ProfileSession(roots, folder, options)
-    try:
-        session.profiler.describe_model()
-    except OSError as error:
-        session.recording.abort(error)
-    try:
-        session.start()
+    with running(session, roots, session.profiler.describe_model):
         yield session
-    finally:
-        if not roots.trees[0].rounds.count:
-            session.recording.notice(
-                "nothing was recorded: the model was not called, or only from compiled code"
-            )
-        session.stop()

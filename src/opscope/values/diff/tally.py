@@ -1,6 +1,5 @@
 """Keeps what is worth keeping of each round, in memory that does not grow with the runs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -180,7 +179,7 @@ def finding_of(match: Match, pair: Pair, explanation: Explanation) -> Finding:
         source=explanation.source,
         tensor=_tensor_label(pair),
         error=pair.error,
-        inherited_error=None if math.isnan(pair.inherited) else pair.inherited,
+        inherited_error=pair.inherited,
         own_error=pair.own_error,
         bound=pair.bound,
         cause="; ".join(cause.text for cause in causes) or None,
