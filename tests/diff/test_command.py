@@ -192,3 +192,9 @@ def test_tensor_parallel_shards_against_one_process(cli, tmp_path):
 def test_bad_input(cli, pair, tmp_path, arguments, message):
     (tmp_path / "map.json").write_text('{\n"head": 3}')
     assert message in cli("diff", *arguments, code=2).stderr
+
+
+def test_the_next_command_dumps_the_candidates_attention(cli, checkpoint):
+    last = cli("diff", *checkpoint, "--candidate-attention", "eager").stdout.splitlines()[-1]
+    cli(*shlex.split(last)[2:], "--depth", "kernel", "-o", "eager")
+    assert "aten._softmax" in cli("show", "eager", "--only", "*/aten._softmax").stdout

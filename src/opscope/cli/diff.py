@@ -44,9 +44,7 @@ def diff(
     data: target.Data = None,
     max_rows: target.MaxRows = None,
     dtype: target.Dtype = None,
-    attention: Annotated[
-        str | None, typer.Option(help="The model's attention implementation.")
-    ] = None,
+    attention: target.Attention = None,
     device: target.Device = None,
     generate: target.Generate = None,
     trust_remote_code: target.Trust = False,

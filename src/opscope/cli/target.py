@@ -25,6 +25,7 @@ Model = Annotated[str | None, typer.Option(metavar="ID", help="A Hugging Face na
 Data = Annotated[Path | None, typer.Option(help="The model's input. [default: a built-in sample]")]
 MaxRows = Annotated[int | None, typer.Option(metavar="N", help="Use the first N rows of --data.")]
 Dtype = Annotated[str | None, typer.Option(help="The model's dtype. [default: float32]")]
+Attention = Annotated[str | None, typer.Option(help="The model's attention, as eager or sdpa.")]
 Device = Annotated[str | None, typer.Option(help="The model's device. [default: cpu]")]
 Generate = Annotated[int | None, typer.Option(metavar="N", help="Generate N tokens, greedily.")]
 Trust = Annotated[
