@@ -12,7 +12,7 @@ import tempfile
 import measured_process
 from comm_published import RUNS, Run
 
-from opscope.api.predicting import Predicted, predict_flags
+from opscope.api.workloads.predicting import Predicted, predict_flags
 from opscope.comm.flags import read_flags
 
 PLAN = (

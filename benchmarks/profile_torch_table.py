@@ -11,7 +11,7 @@ import profile_torch_work as works
 import torch
 
 import opscope
-from opscope.api.profile_views import view_of
+from opscope.api.profiles.views import view_of
 from opscope.store.run import RunFolder
 from opscope.timing.choice import Wanted
 

@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from cases import CASES, CONFIGS
 
-from opscope.api.options import Options
+from opscope.api.running.options import Options
 from opscope.api.runs import open_workload
-from opscope.api.workload_session import WorkloadSession
+from opscope.api.workloads.session import WorkloadSession
 from opscope.comm.building import build_job
 from opscope.comm.flags import read_flags
 from opscope.comm.generating.step import events_of_rank

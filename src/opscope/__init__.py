@@ -7,13 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opscope.api.asserting import assert_close
-    from opscope.api.comparing import compare
-    from opscope.api.diffing import diff
-    from opscope.api.dumping import dump
-    from opscope.api.inspecting import inspect
-    from opscope.api.profiling import profile
-    from opscope.api.ruling import (
+    from opscope.api.diffs.asserting import assert_close
+    from opscope.api.diffs.comparing import compare
+    from opscope.api.diffs.diffing import diff
+    from opscope.api.dumps.dumping import dump
+    from opscope.api.inspections.inspecting import inspect
+    from opscope.api.profiles.profiling import profile
+    from opscope.api.rules.ruling import (
         infer_and_assign_layer_names,
         register_feature,
         register_linear,
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         step,
     )
     from opscope.api.runs import load_run
-    from opscope.api.tuning import load_model, tune
+    from opscope.api.tunings.tuning import load_model, tune
     from opscope.errors import InputError
 
 __all__ = [
@@ -45,20 +45,20 @@ __all__ = [
 # Imported on first use, so that reading a run and `--help` never wait for torch.
 _HOMES = {
     "InputError": ("opscope.errors", "InputError"),
-    "assert_close": ("opscope.api.asserting", "assert_close"),
-    "compare": ("opscope.api.comparing", "compare"),
-    "diff": ("opscope.api.diffing", "diff"),
-    "dump": ("opscope.api.dumping", "dump"),
-    "inspect": ("opscope.api.inspecting", "inspect"),
+    "assert_close": ("opscope.api.diffs.asserting", "assert_close"),
+    "compare": ("opscope.api.diffs.comparing", "compare"),
+    "diff": ("opscope.api.diffs.diffing", "diff"),
+    "dump": ("opscope.api.dumps.dumping", "dump"),
+    "inspect": ("opscope.api.inspections.inspecting", "inspect"),
     "load_run": ("opscope.api.runs", "load_run"),
-    "profile": ("opscope.api.profiling", "profile"),
-    "load_model": ("opscope.api.tuning", "load_model"),
-    "infer_and_assign_layer_names": ("opscope.api.ruling", "infer_and_assign_layer_names"),
-    "register_feature": ("opscope.api.ruling", "register_feature"),
-    "register_linear": ("opscope.api.ruling", "register_linear"),
-    "rules": ("opscope.api.ruling", "rules"),
-    "step": ("opscope.api.ruling", "step"),
-    "tune": ("opscope.api.tuning", "tune"),
+    "profile": ("opscope.api.profiles.profiling", "profile"),
+    "load_model": ("opscope.api.tunings.tuning", "load_model"),
+    "infer_and_assign_layer_names": ("opscope.api.rules.ruling", "infer_and_assign_layer_names"),
+    "register_feature": ("opscope.api.rules.ruling", "register_feature"),
+    "register_linear": ("opscope.api.rules.ruling", "register_linear"),
+    "rules": ("opscope.api.rules.ruling", "rules"),
+    "step": ("opscope.api.rules.ruling", "step"),
+    "tune": ("opscope.api.tunings.tuning", "tune"),
     "__version__": ("opscope.version", "VERSION"),
 }
 

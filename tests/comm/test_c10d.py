@@ -12,8 +12,8 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from opscope.api.options import Options
-from opscope.api.workload_session import WorkloadSession
+from opscope.api.running.options import Options
+from opscope.api.workloads.session import WorkloadSession
 from opscope.comm.recording.calls import signature_of
 from opscope.comm.recording.journal import read_journals
 from opscope.comm.recording.pretence import hollow_tensors, pretended_world

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 import opscope
-from opscope.api.workloads import generate
+from opscope.api.workloads.generating import generate
 from opscope.cli.main import app
 from opscope.comm.anatomy import parameter_count
 from opscope.comm.building import build_job

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from opscope.api.compute_times import cluster_named, compute_timer
+from opscope.api.workloads.compute_times import cluster_named, compute_timer
 from opscope.comm.building import build_job
 from opscope.comm.generating.step import step_of
 from opscope.comm.measuring import stopwatch

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 import opscope
-from opscope.api.compute_times import cluster_named
-from opscope.api.planning import plan_flags
-from opscope.api.predicting import predict_flags
 from opscope.api.show_kinds import view_of_run
+from opscope.api.workloads.compute_times import cluster_named
+from opscope.api.workloads.planning import plan_flags
+from opscope.api.workloads.predicting import predict_flags
 from opscope.comm.anatomy import parameter_count
 from opscope.comm.building import build_job
 from opscope.comm.flags import read_flags

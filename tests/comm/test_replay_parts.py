@@ -7,7 +7,7 @@ from collections import deque
 
 import pytest
 
-from opscope.api.replaying import launch_size
+from opscope.api.workloads.replaying import launch_size
 from opscope.comm.building import build_job
 from opscope.comm.generating.step import events_of_rank
 from opscope.comm.predicting.network import bus_factor

@@ -202,6 +202,6 @@ def test_bad_input_is_refused(cli, words, message):
 
 
 def test_reading_a_replay_does_not_import_torch():
-    modules = "opscope.api.workload_views, opscope.report.replays, opscope.api.suites"
+    modules = "opscope.api.workloads.views, opscope.report.replays, opscope.api.workloads.suites"
     check = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

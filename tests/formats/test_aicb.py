@@ -7,7 +7,7 @@ from workload_files import random_step, rows_of, sent, stored, totals_of
 
 import opscope
 from opscope.api.runs import open_workload
-from opscope.api.workload_exports import export_workload
+from opscope.api.workloads.exports import export_workload
 from opscope.store.workloads import read_events
 
 SAMPLE = Path(__file__).parent / "samples" / "aicb_result.csv"

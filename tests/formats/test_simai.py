@@ -6,7 +6,7 @@ from workload_files import random_step, rows_of, sent, stored, totals_of
 
 import opscope
 from opscope.api.runs import open_workload
-from opscope.api.workload_exports import export_workload
+from opscope.api.workloads.exports import export_workload
 from opscope.store.events import Event
 
 SAMPLE = Path(__file__).parent / "samples" / "simai.txt"

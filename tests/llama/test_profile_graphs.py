@@ -107,8 +107,8 @@ def test_a_million_events_take_flat_memory(scene, tmp_path):
     script = """
 import sys
 from pathlib import Path
-from opscope.api.executables import Executable
-from opscope.api.llama import record_profile
+from opscope.api.running.executables import Executable
+from opscope.api.llama.profiling import record_profile
 record_profile(Executable(sys.argv[2:]), Path("run"), force=True)
 print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """

@@ -12,8 +12,8 @@ from models import TOKENS, toy
 from ruled import logged, logging, rules_file, section
 
 import opscope
-from opscope.api.options import Options
-from opscope.api.rules_targets import run_under_rules
+from opscope.api.rules.targets import run_under_rules
+from opscope.api.running.options import Options
 from opscope.inputs.model_request import ModelRequest
 
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[1]), "OMP_NUM_THREADS": "1"}
@@ -258,7 +258,7 @@ def test_under_a_launcher_an_unmodified_script_is_merged(tmp_path, out):
 def test_a_frozen_model_runs_forward_only(monkeypatch, tmp_path, out):
     model = toy().requires_grad_(False)
     loaded = SimpleNamespace(model=model, batches=[TOKENS], run=model, description="tokens")
-    monkeypatch.setattr("opscope.api.tuned_models.load", lambda _: loaded)
+    monkeypatch.setattr("opscope.api.running.tuned_models.load", lambda _: loaded)
     options = Options(kind="rules", rules=str(rules_file(tmp_path, logging())))
     run_under_rules(ModelRequest("toy"), out, options, force=False)
     assert {key[1] for key in logged(out)} == {"activation", "weight", "output"}

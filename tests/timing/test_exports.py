@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from profiles import Builder, Op, even, model_ops
 
-from opscope.api.profile_exports import export_perfetto
+from opscope.api.profiles.exports import export_perfetto
 from opscope.store.run import RunFolder
 from opscope.timing.choice import Wanted
 from opscope.timing.reader import Reader

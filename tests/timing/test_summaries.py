@@ -14,7 +14,7 @@ import pytest
 from profiles import US, Builder, Op, even, model_ops
 
 import opscope
-from opscope.api.profile_views import view_of
+from opscope.api.profiles.views import view_of
 from opscope.ops.selector import parse_selectors
 from opscope.report.plain import plain
 from opscope.store.run import RunFolder

@@ -11,8 +11,8 @@ from models import hugging_face
 from safetensors.torch import save_file
 
 import opscope
-from opscope.api.options import Options
-from opscope.api.targets import record
+from opscope.api.running.options import Options
+from opscope.api.running.targets import record
 from opscope.inputs.model_request import ModelRequest
 
 SCRIPT = """

@@ -8,8 +8,8 @@ from unittest.mock import Mock
 import pytest
 
 import opscope
-from opscope.api import benching
-from opscope.api.bench_instance import load_work
+from opscope.api.benches import benching
+from opscope.api.benches.instance import load_work
 from opscope.inputs.model_request import ModelRequest
 from opscope.tuning.bench import fleet
 from opscope.tuning.bench.instance import Pace, Work, measure

@@ -19,7 +19,7 @@ from tuning_models import WORDS, bert, fake_clock, llama, resnet, save_with_toke
 
 import opscope
 from opscope import InputError
-from opscope.api.tuning_files import FileTuning
+from opscope.api.tunings.files import FileTuning
 from opscope.inputs.hub import scored
 from opscope.inputs.model_request import ModelRequest
 from opscope.tuning.settings import Asked

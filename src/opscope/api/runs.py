@@ -33,11 +33,11 @@ def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ())
     if folder.name == MANIFEST and _is_ours(folder.parent):
         folder = folder.parent
     if _is_ours(folder) and (folder / SPOOLS).is_dir():
-        from opscope.api.llama_spools import rescue_spools
+        from opscope.api.llama.spools import rescue_spools
 
         rescue_spools(folder)
     if _is_ours(folder) and any(folder.glob("ranks/*.jsonl")):
-        from opscope.api.recorded_runs import settle
+        from opscope.api.workloads.recorded_runs import settle
 
         settle(folder)
     if _is_ours(folder) or (salvage and has_tables(folder)):
@@ -121,7 +121,7 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     """
     store = open_store(Path(folder))
     if store.is_profile:
-        from opscope.api.profile_views import ProfileRun
+        from opscope.api.profiles.views import ProfileRun
 
         return ProfileRun(store)
     return Run(store)

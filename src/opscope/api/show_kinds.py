@@ -23,20 +23,20 @@ class Kind:
     usual_limit: int | None = _USUAL_ROWS
 
 
-_VALUES = Kind("values", "dump_views", "view_of_values", ("only", "limit"))
+_VALUES = Kind("values", "dumps.views", "view_of_values", ("only", "limit"))
 KINDS = {
     "profile": Kind(
         "a profile",
-        "profile_views",
+        "profiles.views",
         "view_of_profile",
         ("only", "limit", "by", "warm_up", "threads"),
         usual_limit=None,  # Each of its views has one of its own.
     ),
-    "rules": Kind("statistics", "rules_views", "view_of_statistics", ("only", "limit")),
-    "harm": Kind("a ranking", "rules_views", "view_of_harms", ("limit",)),
-    "workload": Kind("a workload", "workload_views", "view_of_workload", ("limit",)),
-    "prediction": Kind("a prediction", "prediction_views", "view_of_prediction"),
-    "plan": Kind("a plan", "prediction_views", "view_of_plan", ("limit",)),
+    "rules": Kind("statistics", "rules.views", "view_of_statistics", ("only", "limit")),
+    "harm": Kind("a ranking", "rules.views", "view_of_harms", ("limit",)),
+    "workload": Kind("a workload", "workloads.views", "view_of_workload", ("limit",)),
+    "prediction": Kind("a prediction", "workloads.prediction_views", "view_of_prediction"),
+    "plan": Kind("a plan", "workloads.prediction_views", "view_of_plan", ("limit",)),
 }
 
 

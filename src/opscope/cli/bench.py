@@ -52,7 +52,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure throughput, latency and memory of pinned instances, FP32 beside INT8."""
-    from opscope.api import benching
+    from opscope.api.benches import benching
     from opscope.report.benches import render_results
     from opscope.report.text import next_command, short_path
     from opscope.store.naming import unused_folder

@@ -63,9 +63,9 @@ def diff(
     got faster or slower, two workloads where their collectives differ, and two results of
     `opscope bench` what one machine gains over the other.
     """
-    from opscope.api.diff_kinds import differ_for
-    from opscope.api.diff_options import request_of
-    from opscope.api.llama_diff import is_llama_folder, is_model_for
+    from opscope.api.diffs.kinds import differ_for
+    from opscope.api.diffs.options import request_of
+    from opscope.api.llama.diffing import is_llama_folder, is_model_for
     from opscope.report.diff_files import check_output, write_diff
     from opscope.report.diffs import Diff, describe_diff, render_diff
     from opscope.report.text import next_command
@@ -116,7 +116,7 @@ def diff(
                 finding = differ.compare(reference, candidate, request)
                 differ.save(finding, out)
                 answer.give(*differ.view(finding, limit or None), _exit_code(finding.verdict))
-            from opscope.api.diffing import diff as diff_runs
+            from opscope.api.diffs.diffing import diff as diff_runs
 
             if against is not None:
                 from opscope.inputs.hub import load_alone
@@ -137,7 +137,7 @@ def diff(
                     "--model needs a candidate; add --candidate-dtype, --candidate-attention, "
                     "--candidate-device, --candidate-model or --candidate-compile"
                 )
-            from opscope.api.variants import compare_variants
+            from opscope.api.diffs.variants import compare_variants
 
             ours = ModelRequest(model, **loading, **running)
             theirs = replace(ours, **changes)
@@ -182,7 +182,7 @@ def _load(name: str | None, settings: dict[str, Any], *runs: Path) -> Any:
     for run in runs:  # A wrong path is found sooner than a model is loaded.
         open_store(run, salvage=True)
 
-    from opscope.api.tuned_models import load_alone
+    from opscope.api.running.tuned_models import load_alone
 
     try:
         return load_alone(ModelRequest(name, **settings))
@@ -191,7 +191,7 @@ def _load(name: str | None, settings: dict[str, Any], *runs: Path) -> Any:
 
 
 def _name_map(typed: list[str]) -> dict[str, str]:
-    from opscope.api.diff_options import read_names
+    from opscope.api.diffs.options import read_names
 
     names: dict[str, str] = {}
     for entry in typed:

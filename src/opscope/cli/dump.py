@@ -54,9 +54,9 @@ def dump(
 
     TARGET is script.py ARGS, -m MODULE ARGS, --model ID, or -- llama-cli ARGS.
     """
-    from opscope.api.executables import Executable
-    from opscope.api.options import Options, parse_size
-    from opscope.api.targets import record
+    from opscope.api.running.executables import Executable
+    from opscope.api.running.options import Options, parse_size
+    from opscope.api.running.targets import record
     from opscope.messages import printable
     from opscope.report.dumps import render_totals
     from opscope.report.text import next_command, short_path
@@ -91,7 +91,7 @@ def dump(
             **choices,
         )
         if isinstance(chosen, Executable):
-            from opscope.api.llama_dump import record_dump
+            from opscope.api.llama.dumping import record_dump
 
             recorded = record_dump(chosen, out, options, force)
         else:
@@ -112,7 +112,7 @@ def dump(
 
 
 def _answer_until_nan(answer: Answer, folder: Path, program_code: int) -> None:
-    from opscope.api.halting import has_origin, taking_turns
+    from opscope.api.dumps.halting import has_origin, taking_turns
     from opscope.report.nans import render_outcome
     from opscope.store.run import RunFolder
     from opscope.values.nan.outcome import outcome_of

@@ -85,7 +85,7 @@ def _either(words: Sequence[str]) -> str:
 def _export_workload(
     answer: Answer, store: "RunFolder", format: str, rank: str | None, out: Path | None, force: bool
 ) -> None:
-    from opscope.api.workload_exports import export_workload
+    from opscope.api.workloads.exports import export_workload
     from opscope.ops.ranges import Ranges
     from opscope.report.text import next_command, short_path
     from opscope.store.events import members_text
@@ -133,7 +133,7 @@ def _export_atb(
 def _export_profile(
     answer: Answer, store: "RunFolder", format: str, only: list[str], out: Path | None, force: bool
 ) -> None:
-    from opscope.api.profile_exports import check_file, export_markdown, export_perfetto
+    from opscope.api.profiles.exports import check_file, export_markdown, export_perfetto
     from opscope.ops.selector import parse_selectors
     from opscope.report.text import next_command, short_path
     from opscope.store.naming import unused_folder

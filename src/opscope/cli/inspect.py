@@ -37,9 +37,9 @@ def inspect(
 
     TARGET is a Hugging Face name or folder, script.py ARGS, or -m MODULE ARGS.
     """
-    from opscope.api.inspection import read_inspection
-    from opscope.api.options import Options
-    from opscope.api.targets import record
+    from opscope.api.inspections.reading import read_inspection
+    from opscope.api.running.options import Options
+    from opscope.api.running.targets import record
     from opscope.report.text import next_command, short_path
 
     with answering(as_json) as answer:
@@ -55,7 +55,7 @@ def inspect(
         )
         rerun = [*(["--root", root] if root else []), *target.target_words(chosen)]
         if recipe is not None:
-            from opscope.api.harm_targets import harms_of_target
+            from opscope.api.harms.targets import harms_of_target
 
             options = Options(
                 kind="harm", recipe=recipe, keep=keep, at_step=at_step or 0, root=root

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperCommand
 
-from opscope.api.attach import SHELL_FOLDER, detach_inherited
+from opscope.api.running.attach import SHELL_FOLDER, detach_inherited
 from opscope.cli.lazy import LazyGroup
 from opscope.cli.target import TargetCommand
 from opscope.messages import say

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from opscope.api.executables import Executable
+from opscope.api.running.executables import Executable
 from opscope.cli import target
 from opscope.cli.answer import Force, Json, answering
 from opscope.errors import InputError
@@ -59,12 +59,12 @@ def profile(
 
     TARGET is script.py ARGS, -m MODULE ARGS, --model ID, or -- llama-cli ARGS.
     """
-    from opscope.api.halting import wait_for_ranks
-    from opscope.api.options import Options, parse_size
-    from opscope.api.profile_exports import check_file, export_markdown
-    from opscope.api.profile_views import parse_view, view_of
-    from opscope.api.sweeping import parse_threads, record_sweep
-    from opscope.api.targets import Recorded, record
+    from opscope.api.dumps.halting import wait_for_ranks
+    from opscope.api.profiles.exports import check_file, export_markdown
+    from opscope.api.profiles.sweeping import parse_threads, record_sweep
+    from opscope.api.profiles.views import parse_view, view_of
+    from opscope.api.running.options import Options, parse_size
+    from opscope.api.running.targets import Recorded, record
     from opscope.store.run import RunFolder
     from opscope.timing.choice import Wanted
     from opscope.timing.machine import store_peaks
@@ -94,7 +94,7 @@ def profile(
         def run(folder: Path | None, count: int | None) -> Recorded:
             names = tuple(only or ())
             if isinstance(chosen, Executable):
-                from opscope.api.llama import record_profile
+                from opscope.api.llama.profiling import record_profile
 
                 return record_profile(chosen, folder, force, names, count, warm_up)
             options = Options(

@@ -54,8 +54,8 @@ def run(
 
     TARGET is script.py ARGS, -m MODULE ARGS or --model ID.
     """
-    from opscope.api.options import Options, parse_size
-    from opscope.api.rules_targets import explain_target, run_under_rules
+    from opscope.api.rules.targets import explain_target, run_under_rules
+    from opscope.api.running.options import Options, parse_size
     from opscope.precision.history import totals_of
     from opscope.report.rules import render_explanation, render_totals
     from opscope.report.text import next_command, short_path

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from opscope.api.attach import SHELL_FOLDER
-from opscope.api.preloading import preload_library
+from opscope.api.llama.preloading import preload_library
+from opscope.api.running.attach import SHELL_FOLDER
 from opscope.cli.answer import Json, answering
 
 Ggml = Annotated[

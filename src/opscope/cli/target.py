@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, overload
 import typer
 from typer.core import TyperCommand
 
-from opscope.api.executables import Executable
-from opscope.api.programs import Program
+from opscope.api.running.executables import Executable
+from opscope.api.running.programs import Program
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 

@@ -78,7 +78,7 @@ def tune(
         if (out := out or asked.folder()) is not None:
             check_free(out, force, ("config.json",))
 
-        from opscope.api.tuning_files import FileTuning
+        from opscope.api.tunings.files import FileTuning
 
         request = ModelRequest(model, data, trust_remote_code=trust_remote_code, max_rows=max_rows)
         tuning = FileTuning(request, input_column or (), label_column, metric, asked, out, force)

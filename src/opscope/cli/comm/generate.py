@@ -14,7 +14,7 @@ from opscope.cli.target import Out
 from opscope.comm.flags import Flags, switched_on
 
 if TYPE_CHECKING:
-    from opscope.api.workloads import Generated
+    from opscope.api.workloads.generating import Generated
 
 
 def generate(
@@ -27,7 +27,7 @@ def generate(
         flags = typed_flags(context)
         if not flags.get("aiob_enable"):
             _start_lean()
-        from opscope.api import workloads
+        from opscope.api.workloads import generating
         from opscope.store.folder import check_free
 
         job, rank = build_job(flags), flags.get("rank", 0)
@@ -43,10 +43,10 @@ def generate(
         source = next(iter(switched_on(flags, (*TIME_SOURCES, "cluster"))), None)
         if source:
             unused(flags, [] if source == "cluster" else ["cluster"], f"--{source} gives the times")
-            from opscope.api.compute_times import compute_timer
+            from opscope.api.workloads.compute_times import compute_timer
 
             timer = compute_timer(job, flags)
-        generated = workloads.generate(job, rank, out, force, timer, source)
+        generated = generating.generate(job, rank, out, force, timer, source)
         answer.give(vars(generated) | {"numbers": "predicted"}, _render(generated, flags))
 
 

@@ -31,7 +31,7 @@ def measure(
 
     With --comp_filepath, show that compute description instead.
     """
-    from opscope.api.compute_times import compute_file
+    from opscope.api.workloads.compute_times import compute_file
     from opscope.comm.building import build_job
     from opscope.errors import InputError
     from opscope.formats.aiob import read_compute_times
@@ -53,7 +53,7 @@ def measure(
             again = next_command("comm", "predict", *flag_words(flags))
             answer.give(times_data(times), [*render_times(times), "", again])
 
-        from opscope.api.measuring import describe_device
+        from opscope.api.workloads.measuring import describe_device
 
         described = describe_device(job, replays or [], device, out, force)
         lines = [*render_times(described.times), ""]

@@ -20,8 +20,8 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Rank the layouts that fit in memory. What the flags say of the layout is kept."""
-    from opscope.api.planning import changed_flags, plan_flags
-    from opscope.api.predicting import chosen_cluster, save
+    from opscope.api.workloads.planning import changed_flags, plan_flags
+    from opscope.api.workloads.predicting import chosen_cluster, save
     from opscope.report.plans import advice, plan_data, render_plan
     from opscope.report.text import next_command
     from opscope.store.folder import check_free

@@ -27,7 +27,7 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Predict a step's time and memory on a cluster, by simulating its events."""
-    from opscope.api import predicting
+    from opscope.api.workloads import predicting
     from opscope.report.predictions import hints, prediction_data, render_prediction
     from opscope.report.text import next_command
     from opscope.store.folder import check_free

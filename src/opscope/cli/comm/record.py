@@ -46,10 +46,10 @@ def record(
     TARGET is script.py ARGS or -m MODULE ARGS, under torchrun or with --world_size; or --model ID
     with --world_size, which the flags after --model describe further.
     """
-    from opscope.api.programs import Program
-    from opscope.api.recording_workloads import record_model, record_program
-    from opscope.api.targets import refuse_root
-    from opscope.api.workload_views import view_of_workload
+    from opscope.api.running.programs import Program
+    from opscope.api.running.targets import refuse_root
+    from opscope.api.workloads.recording import record_model, record_program
+    from opscope.api.workloads.views import view_of_workload
     from opscope.comm.flags import read_flags
     from opscope.comm.recording.journal import journal_files
     from opscope.errors import InputError

@@ -40,8 +40,8 @@ def replay(
     Launch it with torchrun, on one machine or many, or give --nproc. --epoch_num is how many steps
     are measured.
     """
-    from opscope.api import replaying
-    from opscope.api.workload_views import view_of_workload
+    from opscope.api.workloads import replaying
+    from opscope.api.workloads.views import view_of_workload
     from opscope.report.replays import render_failure
     from opscope.store.folder import check_free
     from opscope.store.run import RunFolder

@@ -32,7 +32,7 @@ def suite(
 
     A job's flags apply to every row. On a small machine, try --nproc 2 --scale 0.001.
     """
-    from opscope.api import replaying, suites
+    from opscope.api.workloads import replaying, suites
     from opscope.comm.replaying.results import summarise
     from opscope.report.replays import render_failure, render_suite
     from opscope.report.text import next_command, short_path
@@ -65,7 +65,7 @@ def suite(
 
 
 def _generate(answer: Answer, folders: dict[int, Path], flags: Flags, force: bool) -> None:
-    from opscope.api.suites import generate_rows
+    from opscope.api.workloads.suites import generate_rows
     from opscope.messages import size_text
     from opscope.report.text import next_command, short_path, table
 

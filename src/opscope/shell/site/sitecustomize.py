@@ -8,7 +8,7 @@ from pathlib import Path
 
 def _attach() -> None:
     try:
-        from opscope.api.attach import attach_from_environment
+        from opscope.api.running.attach import attach_from_environment
     except ImportError:
         if importlib.util.find_spec("torch") is not None:
             sys.stderr.write(f"opscope: not installed for {sys.executable}, so it is not dumped\n")

@@ -1,0 +1,79 @@
+"""Which diff two runs get. Values have options of their own; every other kind is in `KINDS`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from opscope.api.runs import kind_of, open_store
+from opscope.errors import InputError
+from opscope.report.diff_files import Out, write_answer
+from opscope.values.diff.search import Request
+
+
+class Finding(Protocol):
+    @property
+    def verdict(self) -> str: ...
+    @property
+    def culprit(self) -> str | None: ...
+
+
+Found = TypeVar("Found", bound=Finding)
+
+
+@dataclass(frozen=True)
+class Differ(Generic[Found]):
+    compare: Callable[[Path, Path, Request], Found]
+    # The JSON answer and the lines of text, with at most so many rows.
+    view: Callable[[Found, int | None], tuple[dict[str, Any], list[str]]]
+    # The CSV, header first.
+    table: Callable[[Found], Iterable[Iterable[object]]]
+
+    def save(self, found: Found, out: Out) -> None:
+        write_answer(out, lambda: self.view(found, None)[0], self.table(found))
+
+
+@dataclass(frozen=True)
+class Kind:
+    one: str
+    many: str
+    home: str  # The module with its `DIFFER`, which is imported when it is needed.
+    options: tuple[str, ...] = ()
+
+
+KINDS = {
+    "profile": Kind(
+        "a profile, which holds times", "profiles", "profiles.diffing", ("only", "ignore")
+    ),
+    "rules": Kind("a run under rules", "runs under rules", "rules.diffing", ("only", "ignore")),
+    "workload": Kind("a workload", "workloads", "workloads.diffing", ("only", "ignore")),
+    "bench": Kind("a result of `opscope bench`", "benchmark results", "benches.diffing"),
+}
+
+
+def differ_for(reference: Path, candidate: Path, given: Mapping[str, object]) -> Differ[Any] | None:
+    """Return how to compare the runs, or None if they hold values.
+
+    `given` are the caller's options, each under the name that its user knows it by.
+    """
+    kind, other = (KINDS.get(kind_of(run)) for run in (reference, candidate))
+    if kind != other:
+        raise InputError(
+            f"{reference} {_what(reference, kind)}, and {candidate} {_what(candidate, other)}; "
+            "give two of one kind"
+        )
+    if kind is None:
+        return None
+    for option, value in given.items():
+        if value and option.lstrip("-") not in kind.options:
+            raise InputError(f"{option} is for values, and these are {kind.many}; leave it out")
+    differ: Differ[Any] = import_module(f"opscope.api.{kind.home}").DIFFER
+    return differ
+
+
+def _what(run: Path, kind: Kind | None) -> str:
+    if kind is not None:
+        return f"is {kind.one}"
+    open_store(run, salvage=True)  # It may be no run at all.
+    return "holds values"

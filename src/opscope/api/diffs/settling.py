@@ -1,0 +1,94 @@
+"""The commands that would turn a verdict of "differs" into one of the others."""
+
+import itertools
+import shlex
+from pathlib import Path
+
+from opscope.api.llama.diffing import is_llama_folder
+from opscope.report.text import short_path
+from opscope.store.run import RunFolder
+from opscope.values.diff.outcome import Outcome
+
+# The options of `opscope dump` that a new recording sets for itself, and whether each has a value.
+_REPLACED = dict.fromkeys(
+    ("-o", "--output", "--task", "--depth", "--only", "--config", "--format"), True
+)
+_REPLACED |= dict.fromkeys(("--force", "--json"), False)
+
+
+def how_to_settle(
+    outcome: Outcome, reference: RunFolder, candidate: RunFolder, was_replayed: bool
+) -> str | None:
+    if outcome.unsettled_round is None:
+        return None
+    stores = reference, candidate
+    commands = [_dump_command(store) for store in stores]
+    folders = [short_path(store.folder) for store in stores]
+    can_be_replayed = outcome.candidate_has_values or is_llama_folder(candidate.folder)
+    if can_be_replayed and outcome.rerun is None and not was_replayed:
+        model = _model_in(commands[0][1]) if commands[0] else None
+        command = shlex.join(["opscope", "diff", *folders, "--replay", model or "MODEL"])
+        if model is not None:
+            return command
+        return f"{command} (in Python: opscope.diff(a, b, replay=the_reference_model))"
+
+    if outcome.rerun == "model":
+        return None
+    if outcome.rerun is not None or None in commands:
+        return (
+            "opscope.compare(reference_model, candidate_model, inputs), or record both with "
+            'task="tensor", depth="kernel" and run opscope diff on those'
+        )
+    # Stored kernels can be rerun without the model, so this works for any program.
+    folders = [_unused(f"{folder.rstrip('/')}-kernels") for folder in folders]
+    settings = [
+        "--task",
+        "tensor",
+        "--depth",
+        "kernel",
+        "--only",
+        f"@round=0-{outcome.unsettled_round}",
+    ]
+    lines = [
+        [*command[0], *settings, "-o", folder, *command[1]]
+        for command, folder in zip(commands, folders, strict=True)
+        if command is not None
+    ]
+    return " && ".join(map(shlex.join, [*lines, ["opscope", "diff", *folders]]))
+
+
+def _dump_command(store: RunFolder) -> tuple[list[str], list[str]] | None:
+    """Return how the run was started, up to `dump`, and the options and target that follow."""
+    words = store.manifest.get("command")
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        return None
+    start = next((n for n, word in enumerate(words) if Path(word).name == "opscope"), None)
+    if start is None or words[start + 1 : start + 2] not in (["dump"], ["inspect"]):
+        return None
+    ranks = len(store.ranks()) if store.manifest.get("launch") else 1
+    launcher = ["torchrun", f"--nproc-per-node={ranks}", "-m"] if ranks > 1 else []
+
+    kept, rest = [], iter(words[start + 2 :])
+    for word in rest:
+        name = word.partition("=")[0]
+        if word in ("-m", "--") or word.endswith(".py"):  # All that follows is the program's.
+            kept += [word, *rest]
+        elif name not in _REPLACED:
+            kept.append(word)
+        elif _REPLACED[name] and name == word:
+            next(rest, None)
+    return [*launcher, "opscope", "dump"], kept
+
+
+def _model_in(words: list[str]) -> str | None:
+    for word, following in itertools.pairwise([*words, ""]):
+        if word.endswith(".py") or word == "-m":
+            return None
+        if word.partition("=")[0] == "--model":
+            return word.partition("=")[2] or following
+    return None
+
+
+def _unused(name: str) -> str:
+    names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+    return next(name for name in names if not Path(name).exists())

@@ -1,0 +1,1 @@
+"""`dump`: recording values."""

@@ -1,0 +1,1 @@
+"""`inspect --recipe`: the harm that a recipe does to each GEMM."""

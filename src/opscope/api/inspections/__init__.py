@@ -1,0 +1,1 @@
+"""`inspect`: one table of values, time, precision and traffic."""

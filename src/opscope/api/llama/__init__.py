@@ -1,0 +1,1 @@
+"""Profiling, dumping and comparing llama.cpp."""
