@@ -10,7 +10,7 @@ DEMO_MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
 # The folder of sst2-dev.tsv, sst2-calib.tsv and wikitext2-test-raw.txt.
 TEXT ?= ../shared/data/text
 
-.PHONY: llama setup demo test lint conformance frameworks bench bench-rules bench-int8 bench-comm
+.PHONY: chromium llama setup demo test lint conformance frameworks bench bench-rules bench-int8 bench-comm
 
 setup: .venv/built
 
@@ -72,6 +72,16 @@ llama:
 			--override-channels --channel conda-forge "$$1"; }; \
 		create 'llama.cpp=$(LLAMA_BUILD)=cpu*' || create 'llama.cpp >=$(LLAMA_BUILD) cpu*' || \
 		echo "conda-forge gave no llama.cpp for this machine, so its tests will skip"; \
+	fi
+
+# Without Chromium, the tests of the HTML report skip.
+chromium:
+	@if command -v chromium >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes \
+			--no-install-recommends chromium fonts-dejavu-core >/dev/null; \
+	else \
+		echo "Chromium is not installed, so the tests of the HTML report will skip"; \
 	fi
 
 bench-rules: setup

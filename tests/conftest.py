@@ -37,3 +37,13 @@ def shared_data():
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def browse():
+    """Give `browsing.opened`: `with browse(file) as report`."""
+    import browsing
+
+    if browsing.chromium() is None:
+        pytest.skip("Chromium is not on PATH; install it, or set OPSCOPE_CHROMIUM")
+    return browsing.opened

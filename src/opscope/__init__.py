@@ -1,4 +1,4 @@
-"""See what every op of a PyTorch model computed and what it cost.
+"""See what every op of a PyTorch model computed, cost, can bear in precision, and sends.
 
 The names in `__all__` are the whole public interface; every submodule is private.
 """

@@ -3,13 +3,17 @@
 import os
 from collections.abc import Collection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opscope.errors import InputError
 from opscope.store.manifest import MANIFEST, read_json
 from opscope.store.naming import RUNS_FOLDER, SPOOLS
-from opscope.store.run import Run, RunFolder
+from opscope.store.run import RunFolder
 from opscope.store.salvage import SalvagedFolder, has_tables
 from opscope.store.schema import FORMAT_NAME
+
+if TYPE_CHECKING:
+    from opscope.api.loaded_run import Run
 
 _ACCEPTED = (
     "give the folder of an opscope run, an ATB dump, msProbe's dump.json or a folder above it, "
@@ -17,6 +21,12 @@ _ACCEPTED = (
     "SimAI's text"
 )
 _OTHER_FILES = (".json", ".npz", ".npy", ".safetensors", ".bin", ".pt", ".pth", ".pkl", ".gguf")
+# What opscope saves besides runs.
+_NO_RUNS = {
+    "bench": "a result of `opscope bench`; give it to `opscope report`, or two to `opscope diff`",
+    "diff": "a saved diff, not a run; give it to `opscope report`",
+    "tuning": "a tuned model, not a run; give it to `opscope report`, or run it with --model",
+}
 
 
 def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ()) -> RunFolder:
@@ -50,6 +60,8 @@ def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ())
 
     if _may_be_workload(folder) and not is_atb(folder):
         return open_workload(folder)
+    if (kind := kind_of(folder)) in _NO_RUNS:
+        raise InputError(f"{folder}: {_NO_RUNS[kind]}")
     if is_atb(folder):
         return AtbFolder(folder, salvage)
     if is_msprobe(folder):
@@ -62,10 +74,6 @@ def open_store(folder: Path, salvage: bool = False, names: Collection[str] = ())
     inside = sorted(run for run in (folder / RUNS_FOLDER).glob("*") if _is_ours(run))
     if inside:
         raise InputError(f"{folder}: not a run, but it holds some; the newest is {inside[-1]}")
-    if kind_of(folder) == "bench":
-        raise InputError(
-            f"{folder}: a result of `opscope bench`; give two of them to `opscope diff`"
-        )
     if folder.suffix.lower() in (".pt", ".pth", ".pkl"):
         raise InputError(f"{folder}: a pickle; save its tensors with safetensors.torch.save_file")
     raise InputError(f"{folder}: not a run, nor any known kind of dump; {_ACCEPTED}")
@@ -80,9 +88,14 @@ def kind_of(path: Path) -> str:
         from opscope.formats.workload_files import is_workload_file
 
         return "workload" if is_workload_file(path) else "dump"
+    from opscope.report.diff_files import is_saved_diff
     from opscope.tuning.bench.results import is_results
+    from opscope.tuning.folder import JOURNAL, is_tuned
+    from opscope.tuning.folder import MANIFEST as TUNING
 
-    return "bench" if is_results(path) else "dump"
+    if is_tuned(path) or path.name == TUNING or os.path.isfile(path / JOURNAL):  # noqa: PTH113
+        return "tuning"
+    return "bench" if is_results(path) else "diff" if is_saved_diff(path) else "dump"
 
 
 def open_workload(path: Path, world_size: int | None = None) -> RunFolder:
@@ -114,11 +127,13 @@ def _is_ours(folder: Path) -> bool:
         return False
 
 
-def load_run(folder: str | os.PathLike[str]) -> Run:
+def load_run(folder: str | os.PathLike[str]) -> "Run":
     """Open the run, the ATB or msProbe dump, the named tensors, or the workload at this path.
 
     A run may be finished, killed, or still being recorded.
     """
+    from opscope.api.loaded_run import Run
+
     store = open_store(Path(folder))
     if store.is_profile:
         from opscope.api.profiles.views import ProfileRun

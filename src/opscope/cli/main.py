@@ -17,7 +17,7 @@ from opscope.messages import say
 class _Commands(LazyGroup):
     package = "opscope.cli"
     classes = dict.fromkeys(("inspect", "dump", "profile", "run"), TargetCommand) | dict.fromkeys(
-        ("diff", "tune", "bench", "show", "export", "scripts", "comm"), TyperCommand
+        ("diff", "tune", "bench", "show", "report", "export", "scripts", "comm"), TyperCommand
     )
 
 
@@ -35,7 +35,7 @@ def opscope(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """See what every op of a PyTorch model computed and what it cost."""
+    """See what every op of a PyTorch model computed, cost, can bear in precision, and sends."""
     if version:
         from opscope.version import VERSION
 

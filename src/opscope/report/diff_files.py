@@ -15,7 +15,21 @@ from opscope.report.plain import plain
 from opscope.values.diff.outcome import Row
 
 _FORMAT = {"format": "opscope-diff", "format_version": 1}
+_ANSWER = "diff.json"
 Out = str | os.PathLike[str] | None
+
+
+def answer_file(path: Path) -> Path:
+    return path if path.suffix.lower() == ".json" else path / _ANSWER
+
+
+def is_saved_diff(path: Path) -> bool:
+    """The format's name comes first, and the rest may be huge."""
+    try:
+        with answer_file(path).open("rb") as stream:
+            return f'"{_FORMAT["format"]}"'.encode() in stream.read(200)
+    except (OSError, ValueError):
+        return False
 
 
 def check_output(out: Out, force: bool) -> None:
@@ -52,11 +66,8 @@ def _files(out: Out) -> list[Path]:
     if out is None:
         return []
     path = Path(out)
-    return (
-        [path]
-        if path.suffix.lower() in (".json", ".csv")
-        else [path / "diff.json", path / "table.csv"]
-    )
+    is_file = path.suffix.lower() in (".json", ".csv")
+    return [path] if is_file else [path / _ANSWER, path / "table.csv"]
 
 
 def _inert(cell: object) -> object:

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from opscope.api.diffs.diffing import diff
+from opscope.api.loaded_run import Run
 from opscope.errors import InputError
 from opscope.report.diffs import Diff
-from opscope.store.run import Run
 
 
 def assert_close(

@@ -17,13 +17,14 @@ from opscope.api.llama.diffing import (
     is_model_for,
     settled_by_its_model,
 )
+from opscope.api.loaded_run import Run
 from opscope.api.runs import open_store
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 from opscope.report.diff_files import check_output, write_diff
 from opscope.report.diffs import Diff
 from opscope.report.progress import progress_bar
-from opscope.store.run import Run, RunFolder
+from opscope.store.run import RunFolder
 from opscope.values.diff.outcome import Outcome
 from opscope.values.diff.search import Request, find_fault
 

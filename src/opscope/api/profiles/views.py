@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from opscope.api.loaded_run import Run
 from opscope.errors import InputError, closest
 from opscope.messages import say
 from opscope.ops.identity import ROOT_NAME, path_name
@@ -19,7 +20,7 @@ from opscope.report.profile_table import table_lines
 from opscope.report.profiles import render_summary
 from opscope.report.text import next_command, short_path
 from opscope.store.folder import sweep_runs
-from opscope.store.run import Run, RunFolder
+from opscope.store.run import RunFolder
 from opscope.timing.choice import BEYOND_THE_MODEL, Wanted
 from opscope.timing.nodes import node_tables
 from opscope.timing.passes import Pass, Rounds

@@ -1,0 +1,1 @@
+"""`report`: any run or result as one HTML page."""

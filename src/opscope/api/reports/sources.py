@@ -1,0 +1,42 @@
+"""What a path holds, as a section of the page."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from opscope.api.runs import kind_of, open_store
+from opscope.report.page.cards import Section
+from opscope.store.run import RunFolder
+
+# Each a module, imported when it is needed, and its function. What is of no kind here holds values.
+_OF_RUNS = {
+    "dump": ("dumps.reporting", "section_of_values"),
+    "inspect": ("inspections.reporting", "section_of_inspection"),
+    "profile": ("profiles.reporting", "section_of_profile"),
+    "rules": ("rules.reporting", "section_of_statistics"),
+    "harm": ("harms.reporting", "section_of_harms"),
+    "workload": ("workloads.reporting", "section_of_workload"),
+    "prediction": ("workloads.reporting", "section_of_prediction"),
+    "plan": ("workloads.reporting", "section_of_plan"),
+}
+# These are no runs, so their functions take the path.
+_OF_RESULTS = {
+    "diff": ("diffs.reporting", "section_of_saved_diff"),
+    "tuning": ("tunings.reporting", "section_of_tuning"),
+    "bench": ("benches.reporting", "section_of_bench"),
+}
+
+
+def section_of_path(path: Path) -> Section:
+    if (kind := kind_of(path)) in _OF_RESULTS:
+        return _function(*_OF_RESULTS[kind])(path)
+    return section_of_run(open_store(path))
+
+
+def section_of_run(store: RunFolder) -> Section:
+    return _function(*_OF_RUNS.get(str(store.manifest.get("kind")), _OF_RUNS["dump"]))(store)
+
+
+def _function(home: str, name: str) -> Callable[..., Section]:
+    function: Callable[..., Section] = getattr(import_module(f"opscope.api.{home}"), name)
+    return function

@@ -1,0 +1,27 @@
+"""Where a run came from, as every section says it."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def origin_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Another tool's files have few of these, or none."""
+    hardware = manifest.get("hardware") or {}
+    cores = f", {hardware['cores']} cores" if hardware.get("cores") else ""
+    facts = {
+        "Made": str(manifest.get("created") or "").replace("T", " ").replace("+00:00", " UTC"),
+        "On": f"{hardware.get('cpu') or ''}{cores}",
+        "By": _command(manifest.get("command") or []),
+    }
+    return [(label, value) for label, value in facts.items() if value]
+
+
+def _command(words: list[str]) -> str:
+    """The interpreter's path, and that of our own script, tell the reader nothing."""
+    if words[1:3] == ["-m", "opscope"]:
+        return shlex.join(words[2:])
+    if len(words) > 1 and Path(words[1]).name == "opscope":
+        return shlex.join(["opscope", *words[2:]])
+    return shlex.join([Path(words[0]).name, *words[1:]]) if words else ""
