@@ -9,11 +9,10 @@ from opscope.comm.steady import steady_events
 from opscope.comm.tallies import Cell, Difference, Row, cells
 from opscope.errors import InputError, closest
 from opscope.formats.foreign import model_tree
-from opscope.formats.listed import group_size, layer_of
 from opscope.ops.identity import path_name
 from opscope.ops.selector import Selector
 from opscope.ops.unit import units_from
-from opscope.store.events import COMPUTE, Event, members_text
+from opscope.store.events import COMPUTE, Event, group_size, layer_of, members_text
 from opscope.store.run import RunFolder
 
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opscope.formats.listed import group_size, layer_of, taken_ns
-from opscope.store.events import TRANSFERS, Event
+from opscope.store.events import TRANSFERS, Event, group_size, layer_of, taken_ns
 
 
 class Tally(NamedTuple):

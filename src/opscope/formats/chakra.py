@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import IO, Any
 
 from opscope.errors import InputError
-from opscope.formats.listed import group_size, taken_ns
-from opscope.store.events import COMPUTE, TRANSFERS, Event, ranks_in
+from opscope.inputs.packages import install_command
+from opscope.store.events import COMPUTE, TRANSFERS, Event, group_size, ranks_in, taken_ns
 
 _SCHEMA_VERSION = "1.0.0"
 _NODE_TYPES = {COMPUTE: 4, "send": 5, "recv": 6}
@@ -121,8 +121,10 @@ def _message_classes() -> dict[str, Any]:
     try:
         descriptors = import_module("google.protobuf.descriptor_pb2")
         factory = import_module("google.protobuf.message_factory")
-    except ModuleNotFoundError:
-        raise InputError("--format chakra needs protobuf; pip install 'opscope[chakra]'") from None
+        import_module("google.protobuf.proto")  # An old protobuf has the others alone.
+    except ImportError:
+        fix = install_command("protobuf")
+        raise InputError(f"--format chakra needs the protobuf package; run {fix}") from None
     # Under proto2 a zero is written too, and Chakra's readers need to see that it is set.
     file = descriptors.FileDescriptorProto(name="chakra", syntax="proto2")
     for message_name, fields in _MESSAGES.items():

@@ -1,6 +1,5 @@
 """Another tool's workload file as a run. Such a file lists rank 0's events, and sizes of groups."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +13,7 @@ from opscope.store.events import COMPUTE, TRANSFERS, Event, members_text, ranks_
 from opscope.store.run import RunFolder
 from opscope.store.workloads import KIND, event_batch
 
-SET_UP = -1  # the step of what comes before the first
 MAX_RANKS = 1 << 24
-_LAYER = re.compile(r"([^.]*\.)*?[0-9]+(?![^.])")
 
 
 @dataclass
@@ -67,22 +64,6 @@ def world_around(assumed: int | None, replica_size: int) -> int | None:
     Otherwise it has two replicas, so that data parallelism still sends something.
     """
     return assumed and (2 * replica_size if assumed % replica_size else assumed)
-
-
-def group_size(event: Event) -> int | None:
-    return None if event.members is None else len(ranks_in(event.members))
-
-
-def taken_ns(event: Event) -> int | None:
-    if event.start_ns is not None and event.end_ns is not None:
-        return event.end_ns - event.start_ns
-    return event.duration_ns
-
-
-def layer_of(path: str) -> str | None:
-    """Return the numbered block that a module is in: `model.layers.3` for `model.layers.3.mlp`."""
-    found = _LAYER.match(path)
-    return found and found[0]
 
 
 class ListedWorkload(RunFolder):

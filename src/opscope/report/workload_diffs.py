@@ -6,12 +6,11 @@ from typing import Any
 
 from opscope.comm.comparing import WorkloadChanges
 from opscope.comm.tallies import Difference, Row, Tally
-from opscope.formats.listed import group_size
 from opscope.messages import counted, printable, size_text
 from opscope.ops.identity import path_name
 from opscope.report.profiles import more, time_text
 from opscope.report.text import table
-from opscope.store.events import Event, members_text
+from opscope.store.events import Event, group_size, members_text
 
 _SIDES = ("reference", "candidate")
 _EVENT_FIELDS = ("op", "group", "members", "bytes", "dtype", "path", "phase", "micro_batch")

@@ -5,6 +5,7 @@ is `after` have ended. So two events overlap unless a chain of `after` leads fro
 """
 
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ COMPUTE = "compute"
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce")
 TRANSFERS = ("send", "recv")
 GROUPS = ("tp", "cp", "ep", "dp", "expert_dp", "pp", "embedding", "world")
+# The `step` of what belongs to none: broadcasting weights at the start, saving them at the end.
+NO_STEP = -1
+_LAYER = re.compile(r"([^.]*\.)*?[0-9]+(?![^.])")
 
 ITEM_BYTES = {
     "float64": 8,
@@ -60,6 +64,22 @@ class Event(NamedTuple):
     after: Sequence[int] = ()
     step: int = 0
     micro_batch: int | None = None
+
+
+def group_size(event: Event) -> int | None:
+    return None if event.members is None else len(ranks_in(event.members))
+
+
+def taken_ns(event: Event) -> int | None:
+    if event.start_ns is not None and event.end_ns is not None:
+        return event.end_ns - event.start_ns
+    return event.duration_ns
+
+
+def layer_of(path: str) -> str | None:
+    """Return the numbered block that a module is in: `model.layers.3` for `model.layers.3.mlp`."""
+    found = _LAYER.match(path)
+    return found and found[0]
 
 
 def members_text(ranks: Iterable[int]) -> str:

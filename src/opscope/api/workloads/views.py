@@ -6,13 +6,13 @@ from typing import Any
 from opscope.comm.recording.journal import Journal, journal_files, read_journals
 from opscope.comm.recording.stalls import Fate, Hang, find_hang
 from opscope.comm.recording.transcribing import events_in
-from opscope.comm.steady import OUTSIDE, steady_step
+from opscope.comm.steady import steady_step
 from opscope.comm.totals import totals_of
 from opscope.messages import counted
 from opscope.report.hangs import render_hang
 from opscope.report.text import next_command, short_path
 from opscope.report.workloads import render_totals
-from opscope.store.events import COMPUTE, Event
+from opscope.store.events import COMPUTE, NO_STEP, Event
 from opscope.store.run import RunFolder
 from opscope.store.workloads import read_events
 
@@ -83,11 +83,11 @@ def _has_lasted(hang: Hang, now_ns: int) -> bool:
 
 
 def _totals(events: list[Event], rank: int, numbers: str, is_one_step: bool = False) -> View:
-    step = steady_step(events)
+    step = steady_step(event.step for event in events)
     steady = events if is_one_step else [event for event in events if event.step == step]
     totals = totals_of((event, 1) for event in steady)
-    outside = sum(event.step == OUTSIDE and event.op != COMPUTE for event in events)
-    steps = len({event.step for event in events} - {OUTSIDE})
+    outside = sum(event.step == NO_STEP and event.op != COMPUTE for event in events)
+    steps = len({event.step for event in events} - {NO_STEP})
     data = {"rank": rank, "steps": steps, "steady_step": step, "numbers": numbers}
     if totals:
         when = "one step" if is_one_step else f"step {step}"

@@ -10,9 +10,8 @@ import numpy as np
 from opscope.comm.predicting.cluster import Device, Link, Rate
 from opscope.comm.predicting.network import Spread, bus_factor, hops
 from opscope.comm.predicting.roofline import STREAMING
-from opscope.comm.steady import OUTSIDE
 from opscope.errors import InputError
-from opscope.store.events import COLLECTIVES, Event, ranks_in
+from opscope.store.events import COLLECTIVES, NO_STEP, Event, ranks_in
 from opscope.store.run import RunFolder
 from opscope.store.workloads import read_events
 
@@ -69,7 +68,7 @@ def _transfers(run: RunFolder, hosts: Mapping[int, object]) -> Iterator[Transfer
                 and e.members
                 and e.bytes
                 and e.duration_ns
-                and e.step != OUTSIDE
+                and e.step != NO_STEP
             ):
                 times_ns[e.op, e.members, e.bytes].setdefault(rank, []).append(e.duration_ns)
     for (op, members, payload_bytes), by_rank in times_ns.items():

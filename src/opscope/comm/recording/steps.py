@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from opscope.comm.recording.journal import Entry, Mark, Moment, Wait
-from opscope.comm.steady import OUTSIDE
-from opscope.store.events import TRANSFERS
+from opscope.store.events import NO_STEP, TRANSFERS
 
 Timeline = Sequence[Entry | Wait | Mark]
 
@@ -21,14 +20,14 @@ def steps_of(timeline: Timeline) -> list[int]:
     if closing is None:
         return [0] * len(timeline)
 
-    steps, step, is_closed = [], OUTSIDE, True
+    steps, step, is_closed = [], NO_STEP, True
     # For each step, where it was last closed.
     closed_at: dict[int, int] = {}
     has_sent = False
     for position, record in enumerate(timeline):
         if is_closed and _can_begin(record, has_model="forward" in moments):
             # With no optimiser, a pass that sends nothing is taken for a micro-batch.
-            if closing == "backward_end" and step != OUTSIDE and not has_sent:
+            if closing == "backward_end" and step != NO_STEP and not has_sent:
                 del closed_at[step]
             else:
                 step += 1
@@ -40,11 +39,11 @@ def steps_of(timeline: Timeline) -> list[int]:
     if closing == "backward_end" and not has_sent:
         closed_at.pop(step, None)
     if not closed_at:
-        return [OUTSIDE] * len(steps)
+        return [NO_STEP] * len(steps)
 
     end = _end_of_last_step(timeline, steps, closed_at)
     # A step that a kill cut short is as little a step as an evaluation after the last one is.
-    return steps[:end] + [OUTSIDE] * (len(steps) - end)
+    return steps[:end] + [NO_STEP] * (len(steps) - end)
 
 
 def _closing_moment(timeline: Timeline, moments: Counter[Moment]) -> Moment | None:

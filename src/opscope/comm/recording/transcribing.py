@@ -3,8 +3,7 @@
 from opscope.comm.recording.journal import Entry, Journal, Mark, Wait
 from opscope.comm.recording.naming import GroupNames
 from opscope.comm.recording.steps import steps_of
-from opscope.comm.steady import OUTSIDE
-from opscope.store.events import COMPUTE, TRANSFERS, Event, members_text
+from opscope.store.events import COMPUTE, NO_STEP, TRANSFERS, Event, members_text
 
 # A shorter gap is the launch itself, and joins the next stretch of compute.
 _LEAST_COMPUTE_NS = 100_000
@@ -57,7 +56,7 @@ class _Transcript:
         self._batch: list[int] = []
         self._previous: Entry | Wait | Mark | None = None
         self._busy_since_ns: int | None = None
-        self._step, self._phase, self._path = OUTSIDE, "optimizer", ""
+        self._step, self._phase, self._path = NO_STEP, "optimizer", ""
 
     def add(self, record: Entry | Wait | Mark, step: int) -> None:
         if not (isinstance(record, Entry) and self._extends_batch(record)):

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from opscope.formats.aicb import words
 from opscope.formats.aicb.rows import Row, read_rows
-from opscope.formats.listed import SET_UP, Listing, members_with_rank_0, world_around
+from opscope.formats.listed import Listing, members_with_rank_0, world_around
 from opscope.inputs.table import read_table
 from opscope.inputs.words import fold
-from opscope.store.events import COMPUTE, TRANSFERS, Event, ranks_in
+from opscope.store.events import COMPUTE, NO_STEP, TRANSFERS, Event, ranks_in
 
 _HEAD_CHARACTERS = 20_000
 
@@ -34,7 +34,7 @@ def read_aicb(file: Path, text: str, world_size: int | None) -> Listing:
     ns_a_unit = 1e6 if is_result else 1
     ends = [position for position, row in enumerate(rows) if row.op == words.EPOCH_END]
     has_set_up = bool(ends) and any(row.op != words.EPOCH_END for row in rows[ends[0] :])
-    step = SET_UP if has_set_up else 0
+    step = NO_STEP if has_set_up else 0
     step_times: dict[str, int] = {}
     for row in rows:
         duration_ns = None if row.elapsed is None else round(row.elapsed * ns_a_unit)

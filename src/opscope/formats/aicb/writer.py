@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opscope.formats.aicb import words
-from opscope.formats.listed import SET_UP, group_size, taken_ns
-from opscope.store.events import COMPUTE, TRANSFERS, Event, ranks_in
+from opscope.store.events import COMPUTE, NO_STEP, TRANSFERS, Event, group_size, ranks_in, taken_ns
 
 
 def _theirs(names: dict[str, str]) -> dict[str, str]:
@@ -21,9 +20,9 @@ def aicb_lines(events: Sequence[Event], rank: int, about: Mapping[str, Any]) -> 
     """`about` is the manifest's `workload`. With timed collectives, this is a result."""
     is_result = any(taken_ns(event) is not None for event in events if event.op != COMPUTE)
     keeps_stages = about.get("source_format") == "aicb"
-    steps: dict[int, list[Event]] = {SET_UP: []}
+    steps: dict[int, list[Event]] = {NO_STEP: []}
     for event in events:
-        steps.setdefault(max(event.step, SET_UP), []).append(event)
+        steps.setdefault(max(event.step, NO_STEP), []).append(event)
 
     yield ",".join(words.COLUMNS)
     for step, own in sorted(steps.items()):
@@ -121,7 +120,7 @@ def _group(event: Event) -> str:
 
 
 def _stage(event: Event, keeps_stages: bool) -> str:
-    phase = "init" if event.step <= SET_UP else _PHASES.get(event.phase, "forward")
+    phase = "init" if event.step <= NO_STEP else _PHASES.get(event.phase, "forward")
     stage = (event.name or "") if keeps_stages else ".".join(filter(None, (phase, event.path)))
     # The format has no quoting, and a spreadsheet would run what starts like a formula.
     return re.sub(r"^[=+@-]|[^\w.+@=/#:-]", "_", stage)

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opscope.formats.listed import group_size, layer_of, taken_ns
 from opscope.formats.simai import FILLER_NS, FORWARD, INPUT_GRADIENT, OPS, POLICY, WEIGHT_GRADIENT
 from opscope.messages import counted, size_text
-from opscope.store.events import COMPUTE, TRANSFERS, Event
+from opscope.store.events import COMPUTE, TRANSFERS, Event, group_size, layer_of, taken_ns
 
 # SimAI holds both in 32 bits. It hangs on a longer time, and aborts on a larger message.
 _MAX_NS, _MAX_PIPELINE_BYTES = 2_000_000_000, 2**31 - 1
