@@ -5,14 +5,16 @@ import shutil
 import socket
 import sys
 import threading
+import types
 
 import huggingface_hub
 import pytest
 import torch
 import transformers as tf
-from inputs.tiny_checkpoints import TEXT, edit_config, loaded, save
+from inputs.tiny_checkpoints import IMAGE, TEXT, WAVE, edit_config, loaded, save
 
 from opscope.errors import InputError
+from opscope.inputs.hub_files import hub_file
 
 CUSTOM_CODE = """
 from pathlib import Path
@@ -191,16 +193,53 @@ def test_without_a_network_the_cache_answers_at_once(folder, tmp_path, monkeypat
         assert type(loaded("someone/cached").model) is tf.BertModel
         with pytest.raises(InputError, match=r"Hub cannot be reached.*check the network"):
             loaded("someone/model")
+        assert hub_file("someone/cached", "config.json").is_file()
+        with pytest.raises(InputError, match=r"Hub cannot be reached.*give the path of its config"):
+            hub_file("someone/model", "config.json")
+        # As --hf-config leaves the cache.
+        (cached / "snapshots" / commit / "model.safetensors").unlink()
+        with pytest.raises(InputError, match=r"Hub cannot be reached.*hf download someone/cached"):
+            loaded("someone/cached")
+
+
+def forget_the_loaders(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("opscope.inputs.hub.")]:
+        monkeypatch.delitem(sys.modules, name)
 
 
 def test_the_extra_is_not_installed(folder, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("opscope.inputs.hub.")]:
-        monkeypatch.delitem(sys.modules, name)
+    forget_the_loaders(monkeypatch)
     monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(InputError, match=r"transformers package; run pip install 'transformers>="):
+        loaded(folder)
+
+
+def test_transformers_is_too_old(folder, monkeypatch):
+    forget_the_loaders(monkeypatch)
+    old = types.ModuleType("transformers")
+    old.__version__ = "4.57.1"
+    monkeypatch.setitem(sys.modules, "transformers", old)
     with pytest.raises(
-        InputError, match=r'transformers package; run pip install "\.\[transformers'
+        InputError, match=r"transformers 4\.57\.1: .*run pip install 'transformers>="
     ):
         loaded(folder)
+
+
+@pytest.mark.parametrize(
+    ("module", "package", "model", "settings", "file"),
+    [
+        ("PIL", "pillow", "ViTModel", IMAGE, "a.png"),
+        ("soundfile", "soundfile", "Wav2Vec2Model", WAVE, "a.wav"),
+    ],
+)
+def test_a_reader_is_not_installed(tmp_path, monkeypatch, module, package, model, settings, file):
+    save(tmp_path, model, settings)
+    (tmp_path / file).touch()
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(
+        InputError, match=f"needs the {package} package; run pip install '{package}"
+    ):
+        loaded(tmp_path, data=tmp_path / file)
 
 
 @pytest.mark.skipif(tf.utils.is_timm_available(), reason="timm is installed")

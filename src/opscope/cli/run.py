@@ -1,6 +1,7 @@
 """`opscope run`."""
 
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -56,6 +57,7 @@ def run(
     """
     from opscope.api.rules.targets import explain_target, run_under_rules
     from opscope.api.running.options import Options, parse_size
+    from opscope.inputs.packages import install_command
     from opscope.precision.history import totals_of
     from opscope.report.rules import render_explanation, render_totals
     from opscope.report.text import next_command, short_path
@@ -108,6 +110,8 @@ def run(
         recorded = run_under_rules(chosen, out, options, force)
         answer.leave_to_rank_0(recorded.exit_code)
         totals = totals_of(RunFolder(recorded.folder))
+        if totals.rows and not find_spec("tensorboard"):
+            say(f"to have these in TensorBoard next time, run {install_command('tensorboard')}")
         onward = (
             ("show", short_path(totals.folder)) if totals.rows else ("run", "--explain", *given)
         )

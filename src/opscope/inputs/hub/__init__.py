@@ -6,12 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from opscope.inputs.hub.failures import missing_package
 from opscope.inputs.hub.loaded import LoadedModel
 from opscope.inputs.hub.options import check_options
 from opscope.inputs.model_request import ModelRequest
+from opscope.inputs.packages import missing_package
 
-__all__ = ["LoadedModel", "check_options", "load", "load_alone", "needing_the_extra"]
+__all__ = [
+    "LoadedModel",
+    "check_options",
+    "load",
+    "load_alone",
+    "load_weightless",
+    "needing_the_extra",
+]
 
 
 def load(request: ModelRequest, model: Any = None) -> LoadedModel:
@@ -45,5 +52,5 @@ def load_weightless(request: ModelRequest) -> nn.Module:
 def needing_the_extra() -> Iterator[None]:
     try:
         yield
-    except ModuleNotFoundError as error:
-        raise missing_package("--model", error) from error
+    except ImportError as error:
+        raise missing_package("a Hugging Face model", error) from error

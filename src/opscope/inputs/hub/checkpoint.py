@@ -1,11 +1,8 @@
 """Loading a checkpoint's config and weights."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi, constants
-from huggingface_hub.errors import HfHubHTTPError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from opscope.errors import InputError
@@ -15,19 +12,6 @@ from opscope.inputs.hub.options import Options
 from opscope.messages import counted, say
 
 _NAMES_SHOWN = 3
-
-
-def hub_is_unreachable(name: str) -> bool:
-    """Ask once. Left alone, the client retries for 20 s on each of many files, cached or not."""
-    if Path(name).is_dir():
-        return False
-    try:
-        HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except HfHubHTTPError as error:
-        return error.response.status_code >= 500
-    except Exception:  # The types belong to whichever HTTP library the client is built on.
-        return True
-    return False
 
 
 def load_config(options: Options) -> PreTrainedConfig:
@@ -47,7 +31,10 @@ def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
     defaults: dict[str, Any] = {} if options.trust_remote_code else dict.fromkeys(kernels)
     if options.attention is not None:
         defaults["attn_implementation"] = options.attention
-    with explained(options.name, "weights"), torch.random.fork_rng(devices=[]):
+    with (
+        explained(options.name, "weights", is_offline=options.local_files_only),
+        torch.random.fork_rng(devices=[]),
+    ):
         chosen = choose_class(config, options)
         # The weights that the checkpoint lacks are then the same in every run.
         torch.default_generator.manual_seed(0)

@@ -4,7 +4,6 @@ import torch
 from transformers import BatchFeature, PreTrainedModel
 
 from opscope.errors import InputError
-from opscope.inputs.hub.failures import missing_package
 from opscope.inputs.hub.images import ImageEncoder, picture_of
 from opscope.inputs.hub.loaded import Batch
 from opscope.inputs.hub.needs import Kind, needs_of
@@ -15,6 +14,7 @@ from opscope.inputs.hub.row import Row
 from opscope.inputs.hub.samples import SENTENCE
 from opscope.inputs.hub.sounds import SoundEncoder
 from opscope.inputs.hub.tokens import TextEncoder
+from opscope.inputs.packages import missing_package
 from opscope.messages import gist
 
 

@@ -1,29 +1,16 @@
 """Turning what transformers and the Hub raise into one message with a fix."""
 
 import contextlib
+import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from opscope.errors import InputError
+from opscope.inputs.packages import install_command, missing_package
 from opscope.messages import gist
 
-_IN_EXTRA = {"transformers", "huggingface_hub", "PIL", "sentencepiece", "soundfile"}
-
-
-def missing_package(place: str, error: ImportError) -> InputError:
-    package = (error.name or "").partition(".")[0]
-    if package in _IN_EXTRA:
-        return InputError(
-            f"{place} needs the {package} package; "
-            'run pip install ".[transformers]" in the opscope clone'
-        )
-    # transformers checks for optional packages itself, and names them only in its text.
-    if found := re.search(r"requires the (\S+) library|pip install (?:-U )?([\w -]+)", str(error)):
-        package = (found[1] or found[2]).strip().lower()
-    if not package:
-        return InputError(f"{place} needs a package that is missing: {gist(error)}; install it")
-    return InputError(f"{place} needs a package that is missing; run pip install {package}")
+_NO_WEIGHTS = re.compile(r"(no|have a) file named (model\.safetensors|pytorch_model\.bin)")
 
 
 def needs_trust(name: str) -> InputError:
@@ -34,22 +21,24 @@ def needs_trust(name: str) -> InputError:
 
 
 @contextlib.contextmanager
-def explained(name: str, part: str) -> Iterator[None]:
+def explained(name: str, part: str, is_offline: bool = False) -> Iterator[None]:
     """Explain any failure to load `part` of a model. The libraries raise every type there is."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        raise _explain(name, part, error) from error
+        raise _explain(name, part, error, is_offline) from error
 
 
-def _explain(name: str, part: str, error: Exception) -> InputError:
+def _explain(name: str, part: str, error: Exception, is_offline: bool) -> InputError:
     place = f"--model {name}"
     if isinstance(error, ImportError):
         return missing_package(place, error)
     if "trust_remote_code" in str(error):
         return needs_trust(name)
+    if is_offline and _NO_WEIGHTS.search(str(error)):  # Its config alone was cached.
+        return InputError(f"{place}: {_unreachable(name)}")
     problem = _hub_problem(name, error) or _file_problem(error)
     if problem is None:
         again = "restore or save it again" if Path(name).is_dir() else "download it again"
@@ -76,16 +65,21 @@ def _hub_problem(name: str, error: BaseException) -> str | None:
             "check the spelling, or run hf auth login if it is private"
         )
     if statuses or caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        return (
-            "the Hugging Face Hub cannot be reached, and the model is neither cached nor a folder; "
-            "check the network and HF_HUB_OFFLINE"
-        )
+        return _unreachable(name)
     return None
+
+
+def _unreachable(name: str) -> str:
+    return (
+        "the Hugging Face Hub cannot be reached, and the model is neither cached nor a folder; "
+        f"check the network and HF_HUB_OFFLINE, or run hf download {name} --local-dir FOLDER "
+        "on another machine and give that folder"
+    )
 
 
 def _file_problem(error: Exception) -> str | None:
     text = str(error)
-    if re.search(r"(no|have a) file named (model\.safetensors|pytorch_model\.bin)", text):
+    if _NO_WEIGHTS.search(text):
         return "it has no PyTorch weights; it needs model.safetensors, as save_pretrained() writes"
     if "Weights only load failed" in text:
         return (
@@ -97,6 +91,9 @@ def _file_problem(error: Exception) -> str | None:
             f'transformers does not know the model type "{found[1]}"; '
             "check config.json, or run pip install --upgrade transformers"
         )
+    if "sentencepiece" in text.lower() and not importlib.util.find_spec("sentencepiece"):
+        fix = install_command("sentencepiece")
+        return f"its tokenizer needs the sentencepiece package; run {fix}"
     if "`model_type` key" in text:
         return 'it has no config.json with a "model_type"; give a model saved by transformers'
     return None

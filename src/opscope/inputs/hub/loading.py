@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from opscope.errors import InputError
 from opscope.inputs.hub.architecture import check_generates
-from opscope.inputs.hub.checkpoint import hub_is_unreachable, load_config, load_weights
+from opscope.inputs.hub.checkpoint import load_config, load_weights
 from opscope.inputs.hub.data import Examples, read_examples
 from opscope.inputs.hub.encoder import Encoder
 from opscope.inputs.hub.generation import check_room, greedy
@@ -19,6 +19,7 @@ from opscope.inputs.hub.options import Options
 from opscope.inputs.hub.quiet import quiet
 from opscope.inputs.hub.row import Row
 from opscope.inputs.hub.tensors import TENSOR_SUFFIXES, Tensors, read_tensors
+from opscope.inputs.hub_files import hub_is_unreachable
 from opscope.messages import counted
 
 _Item = TypeVar("_Item")

@@ -12,10 +12,11 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from opscope.errors import InputError
-from opscope.inputs.hub.checkpoint import hub_is_unreachable, load_config, load_weights
+from opscope.inputs.hub.checkpoint import load_config, load_weights
 from opscope.inputs.hub.options import check_options
 from opscope.inputs.hub.processors import Processors
 from opscope.inputs.hub.quiet import quiet
+from opscope.inputs.hub_files import hub_is_unreachable
 from opscope.inputs.model_request import ModelRequest
 from opscope.messages import gist
 

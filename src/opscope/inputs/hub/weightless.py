@@ -8,10 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from opscope.errors import InputError
-from opscope.inputs.hub.checkpoint import hub_is_unreachable, load_config
+from opscope.inputs.hub.checkpoint import load_config
 from opscope.inputs.hub.failures import explained
 from opscope.inputs.hub.options import check_options
 from opscope.inputs.hub.quiet import quiet
+from opscope.inputs.hub_files import hub_is_unreachable
 from opscope.inputs.model_request import ModelRequest
 
 
