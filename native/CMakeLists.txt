@@ -1,9 +1,19 @@
 cmake_minimum_required(VERSION 3.18)
 project(opscope LANGUAGES C)
 
+include(CheckCCompilerFlag)
+
 option(OPSCOPE_WERROR "Treat warnings as errors" OFF)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+if(WIN32)
+  message(FATAL_ERROR "opscope does not run on Windows; install it under WSL.")
+endif()
+
+find_package(Python COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "opscope needs the C headers of ${Python_EXECUTABLE}; "
+    "install python3-dev (Debian, Ubuntu) or python3-devel (Fedora, RHEL).")
+endif()
 find_package(Threads REQUIRED)
 
 python_add_library(_native MODULE WITH_SOABI
@@ -21,6 +31,12 @@ set(AVX2 "-mavx2;-mfma;-mf16c")
 set(AVX512 "-mavx512f;-mavx512dq;-mavx512bw;-mavx512vl;-mfma")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(X86 ON)
+  # The newest instructions that are always compiled. Clusters often have an older system compiler.
+  check_c_compiler_flag(-mavx512bf16 HAS_AVX512_BF16)
+  if(NOT HAS_AVX512_BF16)
+    message(FATAL_ERROR "opscope needs GCC 10 or later, and ${CMAKE_C_COMPILER} is "
+      "${CMAKE_C_COMPILER_ID} ${CMAKE_C_COMPILER_VERSION}; name a newer one in CC.")
+  endif()
   target_sources(_native PRIVATE block_avx2.c block_avx512.c)
   target_compile_definitions(_native PRIVATE OPSCOPE_X86)
   set_source_files_properties(block_avx2.c PROPERTIES COMPILE_OPTIONS "${AVX2}")
