@@ -93,7 +93,7 @@ def kind_of(path: Path) -> str:
     from opscope.tuning.folder import JOURNAL, is_tuned
     from opscope.tuning.folder import MANIFEST as TUNING
 
-    if is_tuned(path) or path.name == TUNING or os.path.isfile(path / JOURNAL):  # noqa: PTH113
+    if is_tuned(path) or path.name in (TUNING, JOURNAL) or os.path.isfile(path / JOURNAL):  # noqa: PTH113
         return "tuning"
     return "bench" if is_results(path) else "diff" if is_saved_diff(path) else "dump"
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from opscope.messages import counted, printable, size_text
+from opscope.report.notebook import Displayed
+from opscope.report.page.cards import Section
 from opscope.report.text import table
 from opscope.tuning.bench.gains import Gains
 from opscope.tuning.bench.results import Machine, Measurement, Results
@@ -13,21 +15,39 @@ from opscope.tuning.bench.results import Machine, Measurement, Results
 _CALLS_FOR_P99 = 100
 
 
-def render_results(results: Results) -> list[str]:
-    best = results.best()
-    top = max(best.values(), key=lambda each: each.rows_per_s)
-    fp32 = {(m.instances, m.cores): m for m in results.measurements if m.precision == "fp32"}
+def headline(results: Results) -> str:
+    best, top = results.best(), fastest(results)
     answer = f"{top.precision.upper()} serves {top.rows_per_s:,.1f} rows/s on {_split(top)}"
     if "fp32" in best and top.precision != "fp32":
         answer += f", {top.rows_per_s / best['fp32'].rows_per_s:.2f}x FP32's best"
+    return f"{answer} (measured)."
 
+
+def fastest(results: Results) -> Measurement:
+    return max(results.best().values(), key=lambda each: each.rows_per_s)
+
+
+def gain_over_fp32(results: Results, each: Measurement) -> float | None:
+    """At the same split."""
+    fp32 = {(m.instances, m.cores): m for m in results.measurements if m.precision == "fp32"}
+    baseline = fp32.get((each.instances, each.cores))
+    return each.rows_per_s / baseline.rows_per_s if baseline else None
+
+
+def notices_of(results: Results) -> list[str]:
+    is_rough = min(each.calls for each in results.measurements) < _CALLS_FOR_P99
+    rough = f"A p99 of under {_CALLS_FOR_P99} calls is rough; time more of them."
+    return [*results.notices, *([rough] if is_rough else [])]
+
+
+def render_results(results: Results) -> list[str]:
     def row(each: Measurement) -> list[str]:
-        baseline = fp32.get((each.instances, each.cores))
+        gain = gain_over_fp32(results, each)
         return [
             each.precision.upper(),
             *map(str, (each.instances, each.cores)),
             f"{each.rows_per_s:,.1f}",
-            f"{each.rows_per_s / baseline.rows_per_s:.2f}x" if baseline else "-",
+            f"{gain:.2f}x" if gain else "-",
             *(f"{value:,.2f}" for value in (each.p50_ms, each.p99_ms)),
             size_text(each.memory_bytes),
             f"{each.calls:,}",
@@ -35,27 +55,32 @@ def render_results(results: Results) -> list[str]:
 
     header = ["Precision", "Instances", "Cores each", "Rows/s", "To FP32", "p50 ms", "p99 ms"]
     rows = [row(each) for each in sorted(results.measurements, key=lambda each: each.precision)]
-    notices = list(results.notices)
-    if min(each.calls for each in results.measurements) < _CALLS_FOR_P99:
-        notices.append(f"A p99 of under {_CALLS_FOR_P99} calls is rough; time more of them.")
     lines = [
-        f"{answer} (measured).",
-        f"{results.model}: {top.input}, batch size {results.batch_size}.",
-        f"{_machine(results.machine)}.",
+        headline(results),
+        f"{results.model}: {fastest(results).input}, batch size {results.batch_size}.",
+        f"{machine_text(results.machine)}.",
         "",
         *table([*header, "Memory", "Calls"], rows, left_columns=1),
         "",
-        *notices,
+        *notices_of(results),
     ]
     return list(map(printable, lines))
 
 
 @dataclass(frozen=True, repr=False)
-class BenchDiff(Gains):
+class BenchDiff(Gains, Displayed):
     """One machine against another. Printing it shows the table."""
 
     def __repr__(self) -> str:
         return "\n".join(render_gains(self))
+
+    def _section(self) -> Section:
+        from opscope.report.sections.benches import Compared, gains_section
+
+        return gains_section(self.candidate.model, Compared(**describe_gains(self)))
+
+    def _records(self) -> list[dict[str, Any]]:
+        return list(describe_gains(self)["rows"])
 
 
 def render_gains(found: BenchDiff) -> list[str]:
@@ -74,12 +99,10 @@ def render_gains(found: BenchDiff) -> list[str]:
         for row in found.rows
     ]
     header = ["Precision", "Reference", "Rows/s", "Candidate", "Rows/s", "Gain", "Per core"]
-    top = found.headline
     lines = [
-        f"{found.verdict}: in {top.precision.upper()}, the candidate has {1 + top.gain:.2f}x the "
-        "reference's throughput (measured).",
-        f"Reference: {_machine(found.reference.machine)}.",
-        f"Candidate: {_machine(found.candidate.machine)}.",
+        gain_text(found.verdict, found.headline.precision, found.headline.gain),
+        f"Reference: {machine_text(found.reference.machine)}.",
+        f"Candidate: {machine_text(found.candidate.machine)}.",
         f"{found.candidate.model}, batch size {found.candidate.batch_size}; each at its best "
         "split, as instances x cores.",
         "",
@@ -88,6 +111,13 @@ def render_gains(found: BenchDiff) -> list[str]:
         *found.notices,
     ]
     return list(map(printable, lines))
+
+
+def gain_text(verdict: str, precision: str, gain: float) -> str:
+    return (
+        f"{verdict}: in {precision.upper()}, the candidate has {1 + gain:.2f}x the reference's "
+        "throughput (measured)."
+    )
 
 
 def describe_gains(found: BenchDiff) -> dict[str, Any]:
@@ -117,7 +147,7 @@ def _split(each: Measurement) -> str:
     return f"{counted(each.instances, 'instance')} of {counted(each.cores, 'core')}"
 
 
-def _machine(machine: Machine) -> str:
+def machine_text(machine: Machine) -> str:
     return (
         f"{machine.cpu}, {machine.isa}, {counted(machine.physical_cores, 'core')} "
         f"({counted(machine.threads, 'thread')}) in {counted(machine.sockets, 'socket')}"

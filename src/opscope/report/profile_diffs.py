@@ -6,6 +6,8 @@ from typing import Any
 
 from opscope.messages import counted, printable
 from opscope.ops.selector import parse_selector
+from opscope.report.notebook import Displayed
+from opscope.report.page.cards import Section
 from opscope.report.plain import plain
 from opscope.report.profiles import NOUNS, more, time_text
 from opscope.report.text import table
@@ -13,11 +15,20 @@ from opscope.timing.changes import MIN_ROUNDS, Change, Changes, SectionChanges, 
 
 
 @dataclass(frozen=True, repr=False)
-class ProfileDiff(Changes):
+class ProfileDiff(Changes, Displayed):
     """What got faster or slower. Printing it shows the tables."""
 
     def __repr__(self) -> str:
         return "\n".join(render_changes(self, 8))
+
+    def _section(self) -> Section:
+        from opscope.report.sections.profile_diffs import changes_section
+
+        return changes_section(self)
+
+    def _records(self) -> list[dict[str, Any]]:
+        header, *rows = change_rows(self)
+        return [dict(zip(map(str, header), row, strict=True)) for row in rows]
 
     @property
     def verdict(self) -> Verdict:
@@ -61,7 +72,7 @@ def change_rows(found: ProfileDiff) -> Iterator[list[object]]:
 def render_changes(found: ProfileDiff, limit: int | None) -> list[str]:
     main = found.main_section()
     others = [section for section in found.sections if section is not main]
-    lines = [_headline(section) for section in (main, *others)]
+    lines = [headline(section) for section in (main, *others)]
     for section in (main, *others):
         if (rest := section.between_ops) and rest.is_change and section.total.is_change:
             lines.append(f"Between the ops of {section.name}: {' to '.join(_times(rest))}.")
@@ -74,7 +85,7 @@ def render_changes(found: ProfileDiff, limit: int | None) -> list[str]:
     return [*map(printable, [*lines, "", *notes])]
 
 
-def _headline(section: SectionChanges) -> str:
+def headline(section: SectionChanges) -> str:
     total = section.total
     fewest = min(section.reference_rounds, section.candidate_rounds)
     ratio = total.ratio or 1

@@ -5,13 +5,13 @@ from opscope.report.profiles import NOUNS, more, time_text
 from opscope.report.text import short_path, table
 from opscope.timing.scaling import Scaling, SectionScaling
 
-_REASONS = {"memory": "bound by memory", "unseen": "threads unseen"}
+REASONS = {"memory": "bound by memory", "unseen": "threads unseen"}
 
 
 def render_scaling(scaling: Scaling, limit: int | None) -> list[str]:
     sections = sorted(scaling.sections, key=lambda s: (s.is_warm_up, -s.lost_ns * s.rounds))
     limit = max(16 // max(len(sections), 1), 4) if limit is None else limit
-    lines = [_headline(section) for section in sections]
+    lines = [headline(section) for section in sections]
     for section in sections:
         lines += _losses(section, NOUNS[scaling.by], limit)
     notes = [f"{notice[0].upper()}{notice[1:]}." for notice in scaling.notices]
@@ -21,7 +21,7 @@ def render_scaling(scaling: Scaling, limit: int | None) -> list[str]:
     return [*map(printable, [*lines, *([""] if lines else []), *notes])]
 
 
-def _headline(section: SectionScaling) -> str:
+def headline(section: SectionScaling) -> str:
     (fewest, first_ns), *_, (most, last_ns) = section.round_ns.items()
     return (
         f"{section.name.capitalize()} runs {section.speed_up:.2f}x as fast on {most} threads as on "
@@ -37,13 +37,13 @@ def _losses(section: SectionScaling, noun: str, limit: int) -> list[str]:
     total_ns = sum(section.lost_ns_by_reason.values())
     shares = {reason: ns / total_ns for reason, ns in section.lost_ns_by_reason.items()}
     reasons = [
-        f"{s:.0%} {_REASONS.get(reason, reason)}" for reason, s in shares.items() if s >= 0.005
+        f"{s:.0%} {REASONS.get(reason, reason)}" for reason, s in shares.items() if s >= 0.005
     ]
     header = [noun, "reason", *(counted(n, "thread") for n in section.round_ns), "speed-up", "lost"]
     rows = [
         [
             loss.name,
-            _REASONS.get(loss.reason or "", loss.reason or ""),
+            REASONS.get(loss.reason or "", loss.reason or ""),
             *map(time_text, loss.time_ns.values()),
             f"{loss.speed_up:.2f}x",
             time_text(loss.lost_ns),

@@ -33,22 +33,27 @@ def more(rows: Sequence[object], limit: int | None) -> list[str]:
 
 def render_summary(summary: Summary, view: str | None, limit: int | None) -> list[str]:
     """Without a view, show the main section in all of the usual ones. A limit of 0 is none."""
+    ending = [*caveats(summary), printable(f"Run: {short_path(summary.folder)}")]
     if not summary.sections:
-        untimed = "No chosen op has a time; fused and skipped nodes have none."
-        is_untimed = summary.is_partial and summary.runtime != "pytorch"
-        return [untimed if is_untimed else "No op was recorded.", *_caveats(summary)]
+        return [why_empty(summary), *ending]
     main = summary.main_section()
-    lines = [*_headline(main, summary), "", *_sections_table(summary)]
+    lines = [*headline(main, summary), "", *_sections_table(summary)]
     if view is None:
         for name, rows in _OVERVIEW_ROWS.items():
             lines += _view(main, name, rows if limit is None else limit)
     else:
         for section in summary.sections:
             lines += _view(section, view, 20 if limit is None else limit)
-    return [*lines, "", *map(printable, [*_notes(summary, main), *_caveats(summary)])]
+    return [*lines, "", *map(printable, [*_peaks(main), *notes_on(summary, main)]), *ending]
 
 
-def _headline(main: SectionSummary, summary: Summary) -> list[str]:
+def why_empty(summary: Summary) -> str:
+    if summary.is_partial and summary.runtime != "pytorch":
+        return "No chosen op has a time; fused and skipped nodes have none."
+    return "No op was recorded."
+
+
+def headline(main: SectionSummary, summary: Summary) -> list[str]:
     ops = main.ops
     speed = f" ({main.tokens * 1e9 / max(main.round_ns, 1):,.1f} tokens/s)" if main.tokens else ""
     threads = f" on {counted(main.threads, 'thread')}" if main.threads else ""
@@ -139,14 +144,17 @@ def _rate(per_s: float | None, of_peak: float | None) -> str:
     return rate if of_peak is None else f"{rate} {f'({of_peak:.0%})':>6}"
 
 
-def _notes(summary: Summary, main: SectionSummary) -> list[str]:
+def _peaks(main: SectionSummary) -> list[str]:
+    if not (main.peak_flops_per_s and main.peak_bytes_per_s):
+        return []
+    return [
+        "Rates are predicted work over measured time; in brackets, of the peaks of "
+        f"{main.peak_flops_per_s / 1e9:,.0f} GFLOP/s and {main.peak_bytes_per_s / 1e9:.1f} GB/s."
+    ]
+
+
+def notes_on(summary: Summary, main: SectionSummary) -> list[str]:
     notes = []
-    if main.peak_flops_per_s and main.peak_bytes_per_s:
-        notes.append(
-            "Rates are predicted work over measured time; in brackets, of the peaks of "
-            f"{main.peak_flops_per_s / 1e9:,.0f} GFLOP/s and "
-            f"{main.peak_bytes_per_s / 1e9:.1f} GB/s."
-        )
     if main.peaks_may_be_low:
         notes.append("Other programs had the cores as the peaks were measured; waits may be long.")
     if len(ranks := main.round_ns_by_rank) > 1:
@@ -192,7 +200,7 @@ def _notes(summary: Summary, main: SectionSummary) -> list[str]:
     return notes
 
 
-def _caveats(summary: Summary) -> list[str]:
+def caveats(summary: Summary) -> list[str]:
     lines = []
     if summary.dropped_events:
         lines.append(
@@ -202,4 +210,4 @@ def _caveats(summary: Summary) -> list[str]:
     if ranks := summary.unfinished_ranks:
         who = f"Rank {', '.join(map(str, ranks))}" if ranks != [0] else "The recording"
         lines.append(f"{who} did not finish; the rounds until then are shown.")
-    return [*lines, printable(f"Run: {short_path(summary.folder)}")]
+    return lines

@@ -9,7 +9,7 @@ from opscope.ops.identity import path_name
 from opscope.report.text import duration, number, table
 from opscope.tuning.evidence import Measured
 from opscope.tuning.goal import Goal
-from opscope.tuning.outcome import OpTable, Outcome, Share, TrialSummary
+from opscope.tuning.outcome import OpTable, Outcome, Share, Speed, TrialSummary
 from opscope.tuning.space import label_of
 
 _KERNELS_SHOWN, _PATHS_SHOWN = 6, 2
@@ -21,7 +21,8 @@ _VERDICTS = {
 
 
 def render_outcome(outcome: Outcome) -> list[str]:
-    lines = [*_headline(outcome), *_evidence(outcome), *_search(outcome), "", *_what_ran(outcome)]
+    lines = [headline(outcome), *_measured(outcome), *evidence_lines(outcome)]
+    lines += [*search_lines(outcome), "", *_what_ran(outcome), *exceptions(outcome)]
     if outcome.op_table is not None:
         lines += ["", *_op_table(outcome.op_table)]
         if outcome.speed.was_busy:
@@ -33,46 +34,54 @@ def render_trial(number: int, trial: TrialSummary, goal: Goal) -> str:
     ops = ", ".join(f"{count} {precision}" for precision, count in trial.ops.items())
     rows = f" on {counted(trial.measured.rows, 'row')}" if trial.measured.rows else ""
     verdict = "passes" if trial.passed else "fails"
-    return f"trial {number} ({ops}) {verdict}: loss {_loss(trial.measured.loss, goal)}{rows}"
+    return f"trial {number} ({ops}) {verdict}: loss {loss_text(trial.measured.loss, goal)}{rows}"
 
 
-def _loss(loss: float, goal: Goal) -> str:
+def loss_text(loss: float, goal: Goal) -> str:
     return f"{loss * 100 + 0:.3g}%" if goal.relative else f"{loss + 0:.3g}"
 
 
-def _headline(outcome: Outcome) -> Iterator[str]:
+def headline(outcome: Outcome) -> str:
     speed, goal, overall = outcome.speed, outcome.goal, outcome.evidence.overall
     is_untouched = all(op.choice.precision == "fp32" for op in outcome.ops)
     verdict = "Goal met, with every op in FP32" if is_untouched else "Goal met"
     if not outcome.met_goal:
         verdict = "Goal missed; this is the closest plan" if outcome.trials else "Goal missed"
-    allowed = "any" if goal.max_loss == math.inf else _loss(goal.max_loss, goal)
-    yield (
+    allowed = "any" if goal.max_loss == math.inf else loss_text(goal.max_loss, goal)
+    return (
         f"{verdict}: {speed.speed_up:.1f}x the speed of FP32, with a loss of "
-        f"{_loss(overall.loss, goal)} ({allowed} allowed)"
+        f"{loss_text(overall.loss, goal)} ({allowed} allowed)"
     )
-    yield f"{outcome.name}, on {outcome.data}; measured:"
+
+
+def what_was_timed(speed: Speed) -> str:
     clock = (
         "CPU time, as the machine was busy" if speed.was_busy else counted(speed.threads, "thread")
     )
+    return f"{speed.workload} ({clock})"
+
+
+def _measured(outcome: Outcome) -> Iterator[str]:
+    speed, overall = outcome.speed, outcome.evidence.overall
+    yield f"{outcome.name}, on {outcome.data}; measured:"
     rows = [
         [outcome.metric, number(overall.baseline), number(overall.score)],
-        [f"{speed.workload} ({clock})", duration(speed.before_ns), duration(speed.after_ns)],
+        [what_was_timed(speed), duration(speed.before_ns), duration(speed.after_ns)],
         ["size", size_text(outcome.fp32_bytes), size_text(outcome.tuned_bytes)],
     ]
     yield from ["", *table(["", "FP32", "tuned"], rows, 1), ""]
 
 
 def _details(measured: Measured, goal: Goal) -> str:
-    text = f"loss {_loss(measured.loss, goal)}"
+    text = f"loss {loss_text(measured.loss, goal)}"
     if measured.interval is not None:
-        text += f" (95%: {' to '.join(_loss(end, goal) for end in measured.interval)})"
+        text += f" (95%: {' to '.join(loss_text(end, goal) for end in measured.interval)})"
     if measured.predictions:
         text += f", {measured.flips:,} of {counted(measured.predictions, 'prediction')} flipped"
     return text
 
 
-def _evidence(outcome: Outcome) -> Iterator[str]:
+def evidence_lines(outcome: Outcome) -> Iterator[str]:
     evidence, goal = outcome.evidence, outcome.goal
     if evidence.overall.rows is None:
         yield (
@@ -82,7 +91,7 @@ def _evidence(outcome: Outcome) -> Iterator[str]:
         return
     yield f"On all {counted(evidence.overall.rows, 'row')}: {_details(evidence.overall, goal)}."
     if evidence.margin:
-        yield f"As they are a sample, a margin of {_loss(evidence.margin, goal)} was added."
+        yield f"As they are a sample, a margin of {loss_text(evidence.margin, goal)} was added."
     if evidence.held_out is None or evidence.verdict is None:
         yield "There are too few rows or batches to hold any out, so this is not confirmed."
         return
@@ -92,7 +101,7 @@ def _evidence(outcome: Outcome) -> Iterator[str]:
         yield f"They turned down {counted(rejected, 'plan')} first, so had a part in the choice."
 
 
-def _search(outcome: Outcome) -> Iterator[str]:
+def search_lines(outcome: Outcome) -> Iterator[str]:
     if outcome.trials:
         resumed = f", {outcome.resumed_trials} of them resumed" if outcome.resumed_trials else ""
         yield f"{counted(len(outcome.trials), 'trial')}{resumed}; {outcome.seconds:.0f} s in all."
@@ -114,6 +123,10 @@ def _what_ran(outcome: Outcome) -> Iterator[str]:
         yield from table(["op", "runs in", "kernel", "count", "of weights"], rows, 3)
     else:
         yield "The model has no linear layer, convolution or embedding to quantise."
+
+
+def exceptions(outcome: Outcome) -> Iterator[str]:
+    """Say what stayed in FP32 or was not fused, and why."""
     reasons = [*((op.path, op.reason) for op in outcome.ops), *outcome.skipped.items()]
     yield from _by_reason("In FP32", reasons)
     if outcome.blocks:

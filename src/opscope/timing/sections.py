@@ -3,6 +3,7 @@
 import functools
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
@@ -94,10 +95,20 @@ class Section:
 
     def grouped(self, by: Grouping | None) -> Groups:
         """With None, all the ops are one group."""
+        return self.summed([[name] for name in self._names(by)])
+
+    def places(self) -> list[tuple[str, str, str | None]]:
+        """Return each op's layer, path and kernel, in the order in which they first ran."""
+        places = (self.ledger.reader.places[line.place] for line in self._lines)
+        return [(layer, *place) for layer, place in zip(self._names("layer"), places, strict=True)]
+
+    def summed(self, groups_of_each: Sequence[Sequence[str]]) -> Groups:
+        """Add each op, in the order of `places`, to all of the groups that are named for it."""
         ledger = self.ledger
-        index = np.array([ledger.lines[line] for line in self._lines])
+        lines = [ledger.lines[line] for line in self._lines]
+        index = np.repeat(lines, list(map(len, groups_of_each)))
         numbers: dict[str, int] = {}
-        group = np.array([numbers.setdefault(n, len(numbers)) for n in self._names(by)])
+        group = np.array([numbers.setdefault(n, len(numbers)) for of in groups_of_each for n in of])
 
         def column(name: str) -> Numbers:
             return ledger.by_line.column(name, len(ledger.lines)).take(index)

@@ -115,7 +115,7 @@ def _summarise(
     times = section.round_ns()
     round_ns, spread = float(times.mean()), spread_of(times[None])
     ranks = np.array([rank for rank, _ in section.rounds])
-    (ops,) = _rows(section.grouped(None), round_ns, peaks)
+    (ops,) = rows_of(section.grouped(None), round_ns, peaks)
     unseen = section.ledger.unseen_ns.items()
     return SectionSummary(
         name=section.name,
@@ -146,7 +146,7 @@ def _summarise(
         peak_flops_per_s=peaks.flops_per_s if peaks else None,
         peak_bytes_per_s=peaks.bytes_per_s if peaks else None,
         peaks_may_be_low=bool(peaks and peaks.was_busy),
-        by={by: _rows(section.grouped(by), round_ns, peaks) for by in groupings},
+        by={by: rows_of(section.grouped(by), round_ns, peaks) for by in groupings},
         by_thread=[row for rank in np.unique(ranks) for row in _thread_rows(section, int(rank))],
     )
 
@@ -162,7 +162,7 @@ def _long_pause(section: Section, round_ns: float, between_ns: float) -> Pause |
     return replace(pause, time_ns=time_ns) if is_long else None
 
 
-def _rows(groups: Groups, round_ns: float, peaks: Peaks | None) -> list[Row]:
+def rows_of(groups: Groups, round_ns: float, peaks: Peaks | None) -> list[Row]:
     means = {name: values.tolist() for name, values in groups.means.items()}
 
     def row(n: int) -> Row:

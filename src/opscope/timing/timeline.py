@@ -1,6 +1,7 @@
 """A profile as tracks: rounds, layers and ops on the caller's, and each thread's waits."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,13 +20,24 @@ _SPAN_COLUMNS = ("state", "layer", "name", "backend", "start_ns", "end_ns", *TEN
 
 
 def timeline(reader: Reader) -> Iterator[Track | Slices]:
-    store = reader.store
+    for rank, origin_ns in origins_ns(reader.store).items():
+        yield from _RankTimeline(reader, rank, origin_ns).events()
+
+
+def origins_ns(store: RunFolder) -> dict[int, int]:
+    """Return the instant that is 0 for each rank with a span. Those of one host share its clock."""
     hosts = {rank: store.rank_record(rank).get("host") for rank in store.ranks()}
     firsts = {rank: ns for rank in hosts if (ns := _first_instant(store, rank)) is not None}
-    for rank in firsts:
-        # The ranks of one host share its clock.
-        origin_ns = min(ns for other, ns in firsts.items() if hosts[other] == hosts[rank])
-        yield from _RankTimeline(reader, rank, origin_ns).events()
+    return {
+        rank: min(ns for other, ns in firsts.items() if hosts[other] == hosts[rank])
+        for rank in firsts
+    }
+
+
+def pass_title(reader: Reader, pass_: int) -> str:
+    _, round, part, _ = reader.passes[pass_]
+    name = reader.rounds.title(part.stage, part.phase)
+    return f"round {round}: {name}{' (warm-up)' * part.is_warm_up}"
 
 
 def _first_instant(store: RunFolder, rank: int) -> int | None:
@@ -75,7 +87,8 @@ class _RankTimeline:
 
         # A round or a layer is drawn around each stretch of its ops, so that the slices nest.
         is_new = (np.diff(track, prepend=-1) != 0) | (np.diff(pass_, prepend=-1) != 0)
-        for category, names in (("round", mapped_text(self._title, pass_)), ("layer", layer)):
+        titles = mapped_text(partial(pass_title, self._reader), pass_)
+        for category, names in (("round", titles), ("layer", layer)):
             is_new[1:] |= pc.not_equal(names[1:], names[:-1]).to_numpy(zero_copy_only=False)
             first = np.flatnonzero(is_new)
             last_end = np.maximum.reduceat(end, first)
@@ -126,8 +139,3 @@ class _RankTimeline:
         """Number from 1, like the processes: Perfetto takes 0 for the kernel's idle task."""
         caller = self._reader.passes[pass_].facts.caller
         return self._tracks.setdefault((caller, name), len(self._tracks) + 1)
-
-    def _title(self, pass_: int) -> str:
-        _, round, part, _ = self._reader.passes[pass_]
-        name = self._reader.rounds.title(part.stage, part.phase)
-        return f"round {round}: {name}{' (warm-up)' * part.is_warm_up}"

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opscope.tuning.goal import Goal
-from opscope.tuning.metrics import Floats
 
 # Held-out rows are within the goal; or too few, or beyond it only by chance; or clearly beyond it.
 Verdict = Literal["confirmed", "inconclusive", "contradicted"]
@@ -49,7 +49,7 @@ def verdict_of(held_out: Measured, goal: Goal) -> Verdict:
     return "inconclusive" if goal.allows(held_out.interval[0]) else "contradicted"
 
 
-def jackknife(partial_losses: Floats, step: float = 0.0) -> float | None:
+def jackknife(partial_losses: NDArray[np.float64], step: float = 0.0) -> float | None:
     """Return a loss's standard error, from the losses with each part of the rows left out.
 
     `step` is what one prediction is worth. Half a flip each way is added, as Agresti and Min do,

@@ -12,6 +12,7 @@ from typing import Any
 from opscope.errors import InputError
 
 FORMAT_NAME, FORMAT_VERSION = "opscope-tuned", 1
+JOURNAL_FORMAT = "opscope-search", 1
 MANIFEST, PLAN, JOURNAL = "tuning.json", "plan.yaml", "search.json"
 # Not model.safetensors, which transformers would load as a float model that lacks its weights.
 TENSORS = "tuned.safetensors"

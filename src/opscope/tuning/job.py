@@ -90,8 +90,9 @@ def run(
     speed = _race(job, shop.model, is_busy())
     may_give_up = given is None and all(FP32 in choices for choices in allowed.values())
     why = may_give_up and _why_give_up(job, shop, evidence, speed, stopped_by)
+    is_kept = True
     if why and goal.allows((plain := confirm(job.original, "original")).judged_loss):
-        evidence, speed = plain, _race(job, shop.reset(), speed.was_busy)
+        evidence, speed, is_kept = plain, _race(job, shop.reset(), speed.was_busy), False
         reasons = dict.fromkeys(shop.ops, why) | reasons
 
     model = shop.finish()
@@ -112,7 +113,7 @@ def run(
         ],
         skipped=shop.skipped,
         blocks=[Block(block.path, block.fused, block.reason) for block in shop.blocks],
-        trials=tuner.summaries(),
+        trials=tuner.summaries(is_kept),
         resumed_trials=journal.resumed_trials,
         stopped_by=stopped_by,
         seconds=time.monotonic() - start_s,

@@ -13,11 +13,12 @@ from torch import Tensor
 from opscope.errors import InputError
 from opscope.store.manifest import write_json
 from opscope.tuning.evidence import Evidence
-from opscope.tuning.folder import JOURNAL, read_versioned, writable
+from opscope.tuning.folder import JOURNAL, JOURNAL_FORMAT, read_versioned, writable
 from opscope.tuning.ladder import Plan
 from opscope.tuning.menus import Menu
+from opscope.tuning.outcome import SoFar
 
-FORMAT_NAME, FORMAT_VERSION = "opscope-search", 1
+FORMAT_NAME, FORMAT_VERSION = JOURNAL_FORMAT
 _FIX = f"choose another folder, or start again with --force (in Python, delete {JOURNAL})"
 
 
@@ -37,6 +38,8 @@ class State:
     menus: list[Menu] = field(default_factory=list)
     other_ns: float | None = None
     trials: list[Trial] = field(default_factory=list)
+    # For `report`, which has no model to work it out from.
+    so_far: SoFar | None = None
 
 
 _ADAPTER = TypeAdapter(State)

@@ -31,6 +31,16 @@ class TrialSummary:
     # Whether it passed on the search's rows, but not with the held-out ones.
     was_rejected: bool
     seconds: float
+    is_chosen: bool = False
+
+
+@dataclass(frozen=True)
+class SoFar:
+    """What an unfinished search has found. It is saved in search.json."""
+
+    metric: str
+    goal: Goal
+    trials: list[TrialSummary]
 
 
 @dataclass(frozen=True)

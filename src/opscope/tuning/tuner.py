@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
@@ -18,7 +18,7 @@ from opscope.tuning.judges import Judge, Tick
 from opscope.tuning.ladder import Plan
 from opscope.tuning.menus import Menu, MenuMaker, ladder_of
 from opscope.tuning.op_times import OpTimer
-from opscope.tuning.outcome import TrialSummary
+from opscope.tuning.outcome import SoFar, TrialSummary
 from opscope.tuning.probes import take_probes
 from opscope.tuning.search import OutOfBudgetError, search
 from opscope.tuning.settings import Settings
@@ -54,6 +54,7 @@ class Tuner:
         self._workshop, self._judge, self._settings = workshop, judge, settings
         self._journal, self._state, self._watchers = journal, journal.state, watchers
         self._end_s = start_s + settings.budget.max_seconds
+        self._best: Plan | None = None
 
     def measure_ops(
         self,
@@ -86,13 +87,18 @@ class Tuner:
         """Leave the workshop set to the best plan. Return its evidence, and the budget if spent."""
         ladder = ladder_of(self._state.menus, self._state.other_ns or 1, self._settings.objective)
         found = search(ladder, self._settings.goal, self._screen, self._confirm)
+        self._best = found.plan
         self._model(found.plan)
         evidence = self._trial(found.plan).confirmed
         assert evidence is not None
         return evidence, found.stopped_by
 
-    def summaries(self) -> list[TrialSummary]:
-        return [self._summary(trial) for trial in self._state.trials]
+    def summaries(self, is_kept: bool = False) -> list[TrialSummary]:
+        """`is_kept` says that the search's best plan is the one that the user gets."""
+        return [
+            replace(self._summary(trial), is_chosen=is_kept and trial.plan == self._best)
+            for trial in self._state.trials
+        ]
 
     def _screen(self, plan: Plan) -> float:
         trials, budget = self._state.trials, self._settings.budget
@@ -106,7 +112,7 @@ class Tuner:
             tick(0)
             evidence = self._judge.screen(self._model(plan), plan, tick)
             trials.append(Trial(plan, evidence, time.monotonic() - start_s))
-            self._journal.write()
+            self._write_trials()
             self._watchers.on_trial(len(trials), self._summary(trials[-1]))
         return self._trial(plan).screened.judged_loss
 
@@ -115,8 +121,12 @@ class Tuner:
         if trial.confirmed is None:
             tick = self._watchers.tick("Confirming")
             trial.confirmed = self._judge.confirm(self._model(plan), plan, tick)
-            self._journal.write()
+            self._write_trials()
         return trial.confirmed.judged_loss
+
+    def _write_trials(self) -> None:
+        self._state.so_far = SoFar(self._judge.metric_name, self._settings.goal, self.summaries())
+        self._journal.write()
 
     def _trial(self, plan: Plan) -> Trial:
         return next(trial for trial in self._state.trials if trial.plan == plan)

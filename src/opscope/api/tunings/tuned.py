@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,11 @@ from torch import nn
 from opscope.api.tunings.table import op_table
 from opscope.errors import InputError
 from opscope.messages import say
+from opscope.report.notebook import Displayed
+from opscope.report.page.cards import Section
 from opscope.report.plain import plain
 from opscope.report.progress import progress_bar
+from opscope.report.sections.tuning import tuning_section
 from opscope.report.tuning import render_outcome, render_trial
 from opscope.tuning.job import Job, run
 from opscope.tuning.journal import Journal
@@ -22,7 +25,7 @@ from opscope.tuning.saving import Parts, is_hugging_face, save
 from opscope.tuning.tuner import Watchers
 
 
-class Tuned:
+class Tuned(Displayed):
     """A tuned model, and what is known about it. Printing it gives the report."""
 
     def __init__(self, parts: Parts, outcome: Outcome, processors: Sequence[Any] | None) -> None:
@@ -63,6 +66,14 @@ class Tuned:
 
     def __repr__(self) -> str:
         return "\n".join(render_outcome(self._outcome))
+
+    def _section(self) -> Section:
+        return tuning_section(self._outcome)
+
+    def _records(self) -> list[dict[str, Any]]:
+        """A row for each op, with its choice's settings as columns."""
+        ops = map(asdict, self._outcome.ops)
+        return [{"path": op["path"], "kind": op["kind"]} | op.pop("choice") | op for op in ops]
 
 
 def carry_out(

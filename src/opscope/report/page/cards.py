@@ -16,7 +16,7 @@ Unit = Literal[
     "text", "name", "number", "count", "share", "ratio", "ns", "bytes", "bytes/s", "flop/s"
 ]
 # Without a tone, things take the palette's colours in turn.
-Tone = Literal["bad", "warn", "good", "muted"]
+Tone = Literal["bad", "warn", "good", "muted", "accent"]
 Cell = str | float | None
 
 

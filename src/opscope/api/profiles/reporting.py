@@ -1,0 +1,27 @@
+"""A profile, or a saved diff of two, as a section of the page."""
+
+from pathlib import Path
+from typing import Any
+
+from opscope.api.reports.saved import parsed
+from opscope.report.page.cards import Section
+from opscope.report.profile_diffs import ProfileDiff
+from opscope.report.sections.profile_diffs import changes_section
+from opscope.report.sections.profiles import profile_section
+from opscope.store.folder import sweep_runs
+from opscope.store.run import RunFolder
+from opscope.timing.choice import Wanted
+from opscope.timing.scaling import scaling_of
+from opscope.timing.sections import Profile
+from opscope.timing.summary import summarise
+
+
+def section_of_profile(store: RunFolder) -> Section:
+    profile = Profile(store, Wanted())
+    others = [Profile(RunFolder(folder), Wanted()) for folder in sweep_runs(store.folder)]
+    scaling = scaling_of(store.folder, [*others, profile], "layer") if others else None
+    return profile_section(profile, summarise(profile, ("kind", "layer")), scaling)
+
+
+def section_of_saved_changes(file: Path, content: dict[str, Any]) -> Section:
+    return changes_section(parsed(ProfileDiff, content, file, "run the diff again"))
