@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import opscope
-from opscope import torch_private as private
-from opscope.torch_private import functions
+from opscope.torch_private import autograd, compiler, dispatcher, functions, memory, modules
 
 aten = torch.ops.aten
 
@@ -25,23 +24,23 @@ def test_no_other_module_uses_them():
 def test_lazy_clone_marks_a_storage_until_it_is_written():
     tensor = torch.ones(4)
     address = tensor.data_ptr()
-    private.make_copy_on_write(tensor)
+    memory.make_copy_on_write(tensor)
     assert tensor.sum() == 4
-    assert private.is_copy_on_write(tensor)
+    assert memory.is_copy_on_write(tensor)
     tensor.data.add_(1)
-    assert not private.is_copy_on_write(tensor)
-    assert private.read_only_address(tensor) == address
+    assert not memory.is_copy_on_write(tensor)
+    assert memory.read_only_address(tensor) == address
 
 
 def test_version_and_base():
     base = torch.ones(4)
     view = base[1:].add_(1)
-    assert (private.version_of(base), private.base_of(view) is base) == (1, True)
+    assert (memory.version_of(base), memory.base_of(view) is base) == (1, True)
 
 
 def test_functorch_wrappers_come_off():
     seen = []
-    torch.vmap(lambda row: seen.append(private.without_functorch(row).shape) or row)(
+    torch.vmap(lambda row: seen.append(memory.without_functorch(row).shape) or row)(
         torch.ones(3, 2)
     )
     assert seen == [(3, 2)]
@@ -50,8 +49,8 @@ def test_functorch_wrappers_come_off():
 def test_fake_tensors_have_no_values():
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(1)
-    assert private.has_no_values(fake)
-    assert not private.has_no_values(torch.ones(1))
+    assert memory.has_no_values(fake)
+    assert not memory.has_no_values(torch.ones(1))
 
 
 def test_wrappers_and_compiled_modules():
@@ -61,23 +60,23 @@ def test_wrappers_and_compiled_modules():
     linear = nn.Linear(1, 1)
     compiled = torch.compile(linear, backend="eager")
     for wrapper in (compiled, checkpoint_wrapper(linear), nn.DataParallel(linear)):
-        assert private.wrapped_module(wrapper) is linear
+        assert modules.wrapped_module(wrapper) is linear
     assert _common_utils.FSDP_WRAPPED_MODULE == "_fsdp_wrapped_module"
-    assert [private.is_compiled(module) for module in (linear, compiled)] == [False, True]
-    assert list(private.own_parameters(linear)) == ["weight", "bias"]
+    assert [modules.is_compiled(module) for module in (linear, compiled)] == [False, True]
+    assert list(modules.own_parameters(linear)) == ["weight", "bias"]
 
 
 def test_the_compilers_frame_callback_and_its_markers():
     active, traced = [], []
 
     def look():
-        active.append(bool(private.compiler_callback()))
+        active.append(bool(compiler.compiler_callback()))
 
     def note():
         traced.append(True)
 
-    private.never_compile(look, nor_callees=False)
-    private.run_while_compiling(note)
+    compiler.never_compile(look, nor_callees=False)
+    compiler.run_while_compiling(note)
     look()
     torch.compile(look, backend="eager")()
     compiled = torch.compile(lambda x: (note(), x + 1)[1], backend="eager", fullgraph=True)
@@ -88,30 +87,30 @@ def test_the_compilers_frame_callback_and_its_markers():
 def test_dispatch_modes_schemas_and_decompositions():
     seen = []
 
-    class Mode(private.ObservingMode):
+    class Mode(dispatcher.ObservingMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.append(private.schema_of(func).name)
-            return private.direct_call(func)(*args, **kwargs)
+            seen.append(dispatcher.schema_of(func).name)
+            return dispatcher.direct_call(func)(*args, **kwargs)
 
     x = torch.ones(2, 2)
-    private.push_mode(Mode())
+    dispatcher.push_mode(Mode())
     try:
-        with private.unobserved():
+        with dispatcher.unobserved():
             x.neg()
-        private.decomposition_of(aten.linear.default)(x, x)
+        dispatcher.decomposition_of(aten.linear.default)(x, x)
     finally:
-        private.pop_mode()
+        dispatcher.pop_mode()
     assert seen == ["aten::t", "aten::mm"]
-    assert private.decomposition_of(aten.mm.default) is None
+    assert dispatcher.decomposition_of(aten.mm.default) is None
 
 
 def test_a_mode_can_learn_whether_its_caller_had_autocast_on():
     seen = []
 
-    class Mode(private.ObservingMode):
+    class Mode(dispatcher.ObservingMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            keys = private.autocast_keys_passed(func)
-            seen.append(private.with_callers_autocast(keys, torch.is_autocast_enabled, "cpu"))
+            keys = dispatcher.autocast_keys_passed(func)
+            seen.append(dispatcher.with_callers_autocast(keys, torch.is_autocast_enabled, "cpu"))
             return func(*args)
 
     x = torch.ones(1, 1, dtype=torch.bfloat16)
@@ -123,53 +122,53 @@ def test_a_mode_can_learn_whether_its_caller_had_autocast_on():
 
 
 def test_node_numbers_and_the_way_into_backward(monkeypatch):
-    number, running, calls = private.next_node_number(), [], []
+    number, running, calls = autograd.next_node_number(), [], []
     y = torch.ones(1, requires_grad=True) * 2
-    assert (private.node_number(y.grad_fn), private.next_node_number()) == (number, number + 1)
+    assert (autograd.node_number(y.grad_fn), autograd.next_node_number()) == (number, number + 1)
 
-    y.grad_fn.register_prehook(lambda _: running.append(private.running_node()))
-    entry = getattr(*private.BACKWARD_ENTRY)
+    y.grad_fn.register_prehook(lambda _: running.append(autograd.running_node()))
+    entry = getattr(*autograd.BACKWARD_ENTRY)
     monkeypatch.setattr(
-        *private.BACKWARD_ENTRY, lambda *a, **k: calls.append(a[3]) or entry(*a, **k)
+        *autograd.BACKWARD_ENTRY, lambda *a, **k: calls.append(a[3]) or entry(*a, **k)
     )
     y.backward(retain_graph=True)
-    assert (running, calls, private.running_node()) == ([y.grad_fn], [False], None)
+    assert (running, calls, autograd.running_node()) == ([y.grad_fn], [False], None)
 
 
 def test_a_mode_can_be_taken_from_under_another():
     seen = []
 
-    class Mode(private.ObservingMode):
+    class Mode(dispatcher.ObservingMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append(self)
             return func(*args)
 
     x, lower, upper = torch.ones(1), Mode(), Mode()
-    private.push_mode(lower)
+    dispatcher.push_mode(lower)
     with upper:
-        private.remove_mode(lower)
-        private.remove_mode(lower)
+        dispatcher.remove_mode(lower)
+        dispatcher.remove_mode(lower)
         x.neg()
     x.neg()
     assert seen == [upper]
 
 
 def test_out_arguments_are_told_from_other_written_ones():
-    assert private.out_arguments(torch.ops.aten.add.out) == ["out"]
-    assert private.out_arguments(torch.ops.aten.add_.Tensor) == []
+    assert dispatcher.out_arguments(torch.ops.aten.add.out) == ["out"]
+    assert dispatcher.out_arguments(torch.ops.aten.add_.Tensor) == []
 
 
 def test_views_share_a_storage_id():
     tensor = torch.ones(4)
-    assert private.storage_id(tensor) == private.storage_id(tensor[2:]) != 0
-    assert private.storage_id(tensor) != private.storage_id(tensor.clone())
-    assert private.storage_id(tensor.to_sparse()) == 0
+    assert memory.storage_id(tensor) == memory.storage_id(tensor[2:]) != 0
+    assert memory.storage_id(tensor) != memory.storage_id(tensor.clone())
+    assert memory.storage_id(tensor.to_sparse()) == 0
 
 
 def test_operators_are_found_by_name():
-    assert private.operator_named("aten.add.Tensor") is aten.add.Tensor
+    assert dispatcher.operator_named("aten.add.Tensor") is aten.add.Tensor
     for name in ("aten.add", "aten.nothing.default", "load_library", "__class__.__init__", ""):
-        assert private.operator_named(name) is None
+        assert dispatcher.operator_named(name) is None
 
 
 def test_one_modules_compiler_compiles_another_for_its_own_constants():
@@ -182,36 +181,36 @@ def test_one_modules_compiler_compiles_another_for_its_own_constants():
     torch.compiler.reset()
     in_place = nn.ReLU()
     in_place.compile(backend=backend)
-    assert private.compiler_of(nn.ReLU()) is None
-    assert private.compiler_of(torch.compile(nn.ReLU(), backend=backend)) is not None
-    with private.compiling_each_afresh():
+    assert compiler.compiler_of(nn.ReLU()) is None
+    assert compiler.compiler_of(torch.compile(nn.ReLU(), backend=backend)) is not None
+    with compiler.compiling_each_afresh():
         for step in range(1, 11):
             norm = nn.LayerNorm(2, eps=step / 16)
-            private.set_compiler(norm, private.compiler_of(in_place))
+            compiler.set_compiler(norm, compiler.compiler_of(in_place))
             norm(torch.ones(2))
             assert str(step / 16) in graphs[-1]
-    private.set_compiler(norm, None)
-    assert not private.is_compiled(norm)
+    compiler.set_compiler(norm, None)
+    assert not modules.is_compiled(norm)
 
 
 def test_a_mode_can_be_put_beneath_the_others():
     seen = []
 
-    class Mode(private.ObservingMode):
+    class Mode(dispatcher.ObservingMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             seen.append(self)
             return func(*args, **(kwargs or {}))
 
     upper, lower = Mode(), Mode()
     with upper:
-        private.push_mode_beneath(lower)
+        dispatcher.push_mode_beneath(lower)
         torch.empty(1)
-        private.remove_mode(lower)
+        dispatcher.remove_mode(lower)
     assert seen == [upper, lower]
 
 
 def test_an_overload_knows_its_family():
-    assert private.operator_family(aten.add.Tensor) is aten.add
+    assert dispatcher.operator_family(aten.add.Tensor) is aten.add
 
 
 def test_a_subclass_can_be_asked_plainly():
@@ -221,7 +220,7 @@ def test_a_subclass_can_be_asked_plainly():
             raise AssertionError(func)
 
     tensor = torch.ones(3).as_subclass(Secretive)
-    with private.plain_tensor_methods():
+    with dispatcher.plain_tensor_methods():
         assert tensor.shape == (3,)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opscope.torch_private import plain_tensor_methods
+from opscope.torch_private.dispatcher import plain_tensor_methods
 from opscope.torch_private.quantized import map_leaves
 
 _PROPERTIES = ("dtype", "device", "shape", "ndim", "layout", "requires_grad", "is_cuda", "is_meta")

@@ -14,7 +14,7 @@ from opscope.int8.copying import keep_outputs_contiguous, keep_tensors_plain, pu
 from opscope.int8.module import Tensors
 from opscope.int8.survey import refusal, survey
 from opscope.int8.swapping import Plan, op_at
-from opscope.torch_private import storage_id
+from opscope.torch_private.memory import storage_id
 
 # A smaller tensor costs less to store again than to name as an alias.
 _SMALLEST_ALIASED = 256

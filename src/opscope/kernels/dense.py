@@ -4,7 +4,12 @@ import torch
 from torch import Tensor
 
 from opscope.kernels.strided import DTYPE_CODES, PLAIN_TYPES
-from opscope.torch_private import has_no_values, local_shard, read_only_address, without_functorch
+from opscope.torch_private.memory import (
+    has_no_values,
+    local_shard,
+    read_only_address,
+    without_functorch,
+)
 
 # A larger sparse tensor is read as its stored values alone.
 MAX_DENSIFIED = 1 << 26

@@ -10,7 +10,7 @@ from opscope.kernels import _native
 from opscope.kernels.linear_spec import LinearSpec
 from opscope.kernels.quantizing import dequantize_weights
 from opscope.kernels.strided import ISA
-from opscope.torch_private import read_only_address
+from opscope.torch_private.memory import read_only_address
 from opscope.torch_private.quantized import is_intercepted
 
 

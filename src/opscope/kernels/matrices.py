@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opscope.kernels import strided
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 # Less than this is done in the time that waking a thread can take.
 _PARALLEL_COUNT = 1 << 16

@@ -10,7 +10,7 @@ from opscope.kernels import _native, strided
 from opscope.kernels.blocks import WITHIN, as_blocks
 from opscope.kernels.dense import as_numbers
 from opscope.kernels.matrices import native_matrix, threads_for
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 # Values at a time: bounds the float64 temporaries.
 _SLAB = 1 << 24

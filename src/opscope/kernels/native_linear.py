@@ -10,7 +10,8 @@ from opscope.kernels.conv_shape import ConvProduct, ConvShape
 from opscope.kernels.linear_spec import LinearSpec
 from opscope.kernels.product import LinearProduct
 from opscope.kernels.strided import PLAIN_TYPES
-from opscope.torch_private import read_only_address, unobserved
+from opscope.torch_private.dispatcher import unobserved
+from opscope.torch_private.memory import read_only_address
 
 # The orders of the enums in native/int8/linear.h.
 _PRECISIONS = ("int8", "weight_only", "bf16", "fp32")

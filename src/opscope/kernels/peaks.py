@@ -9,7 +9,7 @@ from torch import Tensor
 from opscope.kernels import _native
 from opscope.kernels.dense import as_numbers
 from opscope.kernels.strided import memory_of, thread_count
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 # As in native/peak.h. A NaN may hide infinities.
 NAN, POS_INF, NEG_INF = 1, 2, 4

@@ -6,7 +6,7 @@ import torch
 
 from opscope.kernels import _native
 from opscope.kernels.isa import chosen_isa
-from opscope.torch_private import read_only_address
+from opscope.torch_private.memory import read_only_address
 
 # Address, dtype code, shape and strides. It is valid only while its tensor lives unresized.
 Memory = tuple[int, int, tuple[int, ...], tuple[int, ...]]

@@ -10,7 +10,7 @@ from opscope.kernels.conv_shape import ConvProduct, ConvShape
 from opscope.kernels.linear_spec import LinearSpec
 from opscope.kernels.quantizing import Coded, dequantize_weights, quantize_inputs
 from opscope.kernels.torch_linear import shared_bounds
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 from opscope.torch_private.quantized import OnednnConvolution
 
 

@@ -14,7 +14,7 @@ from opscope.kernels.quantizing import (
     quantize_inputs,
     quantize_twice,
 )
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 from opscope.torch_private.quantized import has_vnni, int8_matmul
 
 # A sum of this many products of 128 by 127 is a whole number that a float32 holds.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from opscope.kernels import _native
-from opscope.torch_private import read_only_address
+from opscope.torch_private.memory import read_only_address
 
 # The orders of these match the enums in native/fused/ and native/int8/linear.h.
 Role = Literal["query", "key", "value", "output", "gate", "up", "down"]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from opscope.ops.op import Args, Kwargs
 from opscope.ops.unit import Unit
-from opscope.torch_private import forward_of
+from opscope.torch_private.modules import forward_of
 
 SCALAR_TYPES = frozenset(
     {type(None), bool, int, float, complex, str, slice}

@@ -12,7 +12,7 @@ from opscope.ops.source import caller_frames
 from opscope.ops.trails import Marks, Trail
 from opscope.ops.tree import Tree, parameters_in
 from opscope.ops.unit import Unit
-from opscope.torch_private import BACKWARD_ENTRY, Node, node_number, running_node
+from opscope.torch_private.autograd import BACKWARD_ENTRY, Node, node_number, running_node
 
 
 class BackwardPass:

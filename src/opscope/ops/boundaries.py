@@ -15,7 +15,7 @@ from opscope.ops.source import caller_frames
 from opscope.ops.tree import Tree
 from opscope.ops.unit import Unit
 from opscope.store.launch import current_launch
-from opscope.torch_private import forward_of
+from opscope.torch_private.modules import forward_of
 
 
 def round_of_call(

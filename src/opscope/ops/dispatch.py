@@ -9,14 +9,14 @@ from torch import Tensor
 
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.position import Positions
-from opscope.torch_private import (
+from opscope.torch_private.compiler import never_compile
+from opscope.torch_private.dispatcher import (
     AUTOCAST_KEYS,
     ObservingMode,
     Operator,
     autocast_keys_passed,
     decomposition_of,
     direct_call,
-    never_compile,
     pop_mode,
     push_mode,
     schema_of,

@@ -17,14 +17,9 @@ from opscope.ops.backward import BackwardPass
 from opscope.ops.op import Op
 from opscope.ops.trails import Trail
 from opscope.ops.unit import Unit
-from opscope.torch_private import (
-    Node,
-    base_of,
-    next_node_number,
-    node_number,
-    unobserved,
-    version_of,
-)
+from opscope.torch_private.autograd import Node, next_node_number, node_number
+from opscope.torch_private.dispatcher import unobserved
+from opscope.torch_private.memory import base_of, version_of
 
 # A node and which of its results; for a leaf, which has no node yet, the tensor's id.
 _Edge = tuple[Node, int] | int

@@ -12,7 +12,7 @@ from opscope.ops.observer import TimedKernel
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.tracker import attached_trackers
 from opscope.ops.unit import Unit
-from opscope.torch_private import Operator
+from opscope.torch_private.dispatcher import Operator
 
 
 class Handover:

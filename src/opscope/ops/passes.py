@@ -11,11 +11,8 @@ from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.patch import Function
 from opscope.ops.position import Positions
 from opscope.ops.trails import Trails
-from opscope.torch_private import (
-    is_capturing_graph,
-    never_compile,
-    running_node,
-)
+from opscope.torch_private.autograd import running_node
+from opscope.torch_private.compiler import is_capturing_graph, never_compile
 
 
 class Passes:

@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from opscope.ops.source import caller_frames, is_library
 from opscope.ops.tree import Tree, type_name_of, wrapper_chain
 from opscope.ops.unit import Unit
-from opscope.torch_private import children_of, has_forward
+from opscope.torch_private.modules import children_of, has_forward
 
 
 class Roots:

@@ -7,7 +7,7 @@ from torch import Tensor
 from opscope.ops.arguments import module_inputs
 from opscope.ops.op import Args, Kwargs
 from opscope.ops.unit import Unit
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 
 def continues_sequence(root: Unit, args: Args, kwargs: Kwargs) -> bool:

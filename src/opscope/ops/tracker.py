@@ -26,15 +26,14 @@ from opscope.ops.position import Position, Positions
 from opscope.ops.roots import Roots
 from opscope.ops.round import Round
 from opscope.ops.unit import Unit
-from opscope.torch_private import (
-    BACKWARD_ENTRY,
+from opscope.torch_private.autograd import BACKWARD_ENTRY, running_node
+from opscope.torch_private.compiler import (
     compiler_callback,
     is_capturing_graph,
     never_compile,
-    remove_mode,
     run_while_compiling,
-    running_node,
 )
+from opscope.torch_private.dispatcher import remove_mode
 from opscope.torch_private.functions import engine_behind_entry
 
 _COMPILED = "runs compiled, as it would without opscope, so the ops inside it are not observed"

@@ -16,7 +16,7 @@ from opscope.ops.identity import Phase
 from opscope.ops.op import Op
 from opscope.ops.round import Round
 from opscope.ops.unit import Unit
-from opscope.torch_private import Node, next_node_number
+from opscope.torch_private.autograd import Node, next_node_number
 
 # Rounds kept although no graph is seen to need them: a model may stash its loss, not return it.
 _RECENT_TRAILS = 4

@@ -11,7 +11,7 @@ from opscope.ops.layers import assign_layers
 from opscope.ops.quantised import hidden_format, inner_formats
 from opscope.ops.round import Rounds
 from opscope.ops.unit import Unit
-from opscope.torch_private import (
+from opscope.torch_private.modules import (
     children_of,
     has_forward,
     is_compiled,

@@ -29,7 +29,7 @@ from opscope.precision.request import Request
 from opscope.precision.rules.actions import Rule
 from opscope.store.launch import current_launch
 from opscope.store.recording import Recording
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 
 class Ruler:

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from opscope.torch_private import Operator, is_capturing_graph, never_compile
+from opscope.torch_private.compiler import is_capturing_graph, never_compile
+from opscope.torch_private.dispatcher import Operator
 
 _C: Any = torch._C
 _c10d: Any = dist.distributed_c10d

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as _module
 
-from opscope.torch_private import ObservingMode
+from opscope.torch_private.dispatcher import ObservingMode
 
 _C: Any = torch._C
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from opscope.torch_private import BACKWARD_ENTRY
+from opscope.torch_private.autograd import BACKWARD_ENTRY
 
 # What `F.grouped_mm` calls, and Hugging Face's experts with it.
 GROUPED_MM: Any = torch._grouped_mm

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opscope.kernels import strided
 from opscope.kernels.strided import Memory, address_of, memory_of
-from opscope.torch_private import version_of
+from opscope.torch_private.memory import version_of
 from opscope.values.reading import Memo, Reading, TensorReader
 from opscope.values.tripwire import Tripwire, arm
 

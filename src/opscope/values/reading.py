@@ -13,7 +13,7 @@ from opscope.kernels.dense import as_bytes, as_numbers, densify
 from opscope.kernels.strided import Memory, memory_of
 from opscope.kernels.summary import UNREAD
 from opscope.store.payloads import PayloadWriter, Snapshot
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 # Snapshots wait on their accelerator until this much has gathered, or the round ends.
 _MAX_DEFERRED_BYTES = 256 << 20

@@ -18,7 +18,7 @@ from opscope.ops.source import caller_source
 from opscope.ops.stages import continues_sequence
 from opscope.ops.unit import Unit
 from opscope.store.schema import SCHEMAS
-from opscope.torch_private import is_end_of_recomputation
+from opscope.torch_private.autograd import is_end_of_recomputation
 from opscope.values.kernel_recorder import KernelRecorder
 from opscope.values.ownership import parameters_of
 from opscope.values.plan import Plan

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from opscope.kernels.strided import address_of
 from opscope.ops.patch import Function, Patch
-from opscope.torch_private import is_copy_on_write, make_copy_on_write, unobserved
+from opscope.torch_private.dispatcher import unobserved
+from opscope.torch_private.memory import is_copy_on_write, make_copy_on_write
 
 
 class Tripwire:

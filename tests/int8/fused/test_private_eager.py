@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from opscope.torch_private import ObservingMode, pop_mode, push_mode
+from opscope.torch_private.dispatcher import ObservingMode, pop_mode, push_mode
 from opscope.torch_private.eager import adopt_children, forward_hooks_of, members_of, runs_plainly
 
 

@@ -10,13 +10,8 @@ from torch import nn
 from opscope.api.diffs.contestant import Contestant
 from opscope.ops.identity import path_name
 from opscope.ops.tree import wrapper_chain
-from opscope.torch_private import (
-    children_of,
-    compiler_of,
-    compiling_each_afresh,
-    has_forward,
-    set_compiler,
-)
+from opscope.torch_private.compiler import compiler_of, compiling_each_afresh, set_compiler
+from opscope.torch_private.modules import children_of, has_forward
 from opscope.values.diff.outcome import Outcome
 
 _Compiler = Callable[[Any], Any]

@@ -17,7 +17,7 @@ from opscope.precision.explanation import Explanation
 from opscope.precision.ruler import Ruler
 from opscope.precision.survey import Survey
 from opscope.store.recording import Recording
-from opscope.torch_private import running_node
+from opscope.torch_private.autograd import running_node
 from opscope.torch_private.distributed import at_end_of_backward
 
 

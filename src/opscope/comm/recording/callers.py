@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from opscope.comm.recording.naming import SHARDING
 from opscope.ops.source import caller_frames, is_library
-from opscope.torch_private import BACKWARD_ENTRY, running_node
+from opscope.torch_private.autograd import BACKWARD_ENTRY, running_node
 
 # Libraries that say nothing about their groups. The innermost on the stack decides.
 _PURPOSES = (

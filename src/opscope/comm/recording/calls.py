@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opscope.store.events import COLLECTIVES
-from opscope.torch_private import Operator, schema_of
+from opscope.torch_private.dispatcher import Operator, schema_of
 from opscope.torch_private.distributed import group_in, sent_elements
 
 # The start of an operator's name, its collective, and which argument is the full buffer.

@@ -18,15 +18,10 @@ from torch import Tensor
 from opscope.comm.recording.calls import tensors_in
 from opscope.ops.dispatch import Kernel, kernel_of
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import (
-    ObservingMode,
-    Operator,
-    has_no_values,
-    never_compile,
-    out_arguments,
-    schema_of,
-)
+from opscope.torch_private.compiler import never_compile
+from opscope.torch_private.dispatcher import ObservingMode, Operator, out_arguments, schema_of
 from opscope.torch_private.distributed import in_place_twin
+from opscope.torch_private.memory import has_no_values
 
 # Tensors of up to so many elements are real. Integers are token ids, masks and meshes.
 _REAL_FLOATS, _REAL_INTEGERS = 1 << 10, 1 << 22

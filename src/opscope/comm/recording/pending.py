@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from opscope.comm.recording.calls import Call
-from opscope.torch_private import storage_id
+from opscope.torch_private.memory import storage_id
 
 _MAX_STORAGES = 4096
 

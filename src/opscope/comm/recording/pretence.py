@@ -11,7 +11,7 @@ from opscope.comm.recording.calls import Call
 from opscope.comm.recording.hollow import HollowMode, is_large
 from opscope.ops.op import Args
 from opscope.ops.patch import Function, Patch
-from opscope.torch_private import push_mode_beneath, remove_mode
+from opscope.torch_private.dispatcher import push_mode_beneath, remove_mode
 from opscope.torch_private.distributed import (
     GROUP_FACTORY,
     RENDEZVOUS,

@@ -37,7 +37,8 @@ from opscope.ops.roots import Roots
 from opscope.ops.round import Round
 from opscope.ops.tracker import Tracker
 from opscope.store.recording import Recording
-from opscope.torch_private import BACKWARD_ENTRY, never_compile, running_node
+from opscope.torch_private.autograd import BACKWARD_ENTRY, running_node
+from opscope.torch_private.compiler import never_compile
 from opscope.torch_private.distributed import (
     Interception,
     at_end_of_backward,

@@ -18,7 +18,7 @@ from opscope.kernels import transformer
 from opscope.kernels.isa import chosen_isa
 from opscope.kernels.transformer import Handout, NativeBlock, UnfitError
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 # An argument that counts tokens makes a new form of every call.
 _MOST_FORMS = 32

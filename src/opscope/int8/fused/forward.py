@@ -16,7 +16,7 @@ from opscope.kernels.transformer import UnfitError
 from opscope.ops.handover import Handover
 from opscope.ops.op import Args, Kwargs
 from opscope.ops.tracker import attached_trackers
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 from opscope.torch_private.eager import runs_plainly
 
 

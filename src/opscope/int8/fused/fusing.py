@@ -20,7 +20,7 @@ from opscope.int8.fused.recognising import recognise
 from opscope.int8.fused.replaying import Replay, hidden_states, spare_arguments
 from opscope.kernels.transformer import Handout, UnfitError
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 _SAMPLES_USED = 2
 # From a joint projection and a plain MLP, to a decoder's two attentions and a gated one.

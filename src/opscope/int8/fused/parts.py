@@ -15,8 +15,8 @@ from opscope.int8.linear import QuantizedLinear, weight_rows
 from opscope.int8.module import QuantizedModule
 from opscope.kernels.transformer import PROJECTIONS
 from opscope.ops.choice import FP32
-from opscope.torch_private import children_of
 from opscope.torch_private.eager import adopt_children
+from opscope.torch_private.modules import children_of
 
 _USUAL_EPS = (1e-5, 1e-6, 1e-8, 1e-12, torch.finfo(torch.float32).eps)
 

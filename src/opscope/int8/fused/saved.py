@@ -14,7 +14,7 @@ from opscope.int8.fused.description import Description, UnfusableError
 from opscope.int8.fused.fusing import BlockReport, attach, fused_forwards, unfuse
 from opscope.int8.fused.parts import cache_layer_of, is_batch_first, linear_sizes, opened
 from opscope.int8.fused.probing import check_unmasked
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 FORMAT, VERSION = "opscope-blocks", 1
 _FIX = "tune the model again"

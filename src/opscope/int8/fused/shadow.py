@@ -11,8 +11,8 @@ from torch import nn
 
 from opscope.int8.fused.description import UnfusableError
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import children_of
 from opscope.torch_private.eager import adopt_children
+from opscope.torch_private.modules import children_of
 
 # It is given a module's path and its `forward`, and returns what the module's caller is to get.
 Intercept = Callable[[str, Callable[..., Any], Args, Kwargs], Any]

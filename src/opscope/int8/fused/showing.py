@@ -13,7 +13,7 @@ from opscope.kernels.transformer import PROJECTIONS, ROLES, STEPS, Handout
 from opscope.ops.handover import Handover
 from opscope.ops.observer import TimedKernel
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 # Names for the steps. They are never dispatched, so they need no code.
 _library = torch.library.Library("opscope", "FRAGMENT")

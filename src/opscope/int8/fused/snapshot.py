@@ -9,8 +9,8 @@ from torch import nn
 
 from opscope.int8.fused.description import UnfusableError
 from opscope.kernels.transformer import still_hold
-from opscope.torch_private import read_only_address, version_of
 from opscope.torch_private.eager import forward_hooks_of, members_of
+from opscope.torch_private.memory import read_only_address, version_of
 
 _CAPTURING = "transformers.utils.output_capturing"
 

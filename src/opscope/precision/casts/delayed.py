@@ -10,7 +10,7 @@ from torch import Tensor
 from opscope.precision.casts.scales import FLOAT32_MAX, divide
 from opscope.precision.recipes import Cast, Recipe
 from opscope.precision.scalars import Scalar
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 
 class DelayedScale:

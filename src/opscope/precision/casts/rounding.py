@@ -12,7 +12,7 @@ from opscope.precision.casts.native import try_natively
 from opscope.precision.casts.results import Encoded, Measures, Rounded
 from opscope.precision.casts.scales import MX_BIAS
 from opscope.precision.scalars import Scalar
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 
 def round_trip(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opscope.precision.control.site import Site
 from opscope.precision.rules.deciding import GemmPlan
-from opscope.torch_private import plain_tensor_methods
+from opscope.torch_private.dispatcher import plain_tensor_methods
 
 
 def ruled_linear(site: Site, activation: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

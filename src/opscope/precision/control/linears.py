@@ -13,7 +13,7 @@ from opscope.ops.unit import Unit
 from opscope.precision.control import megatron
 from opscope.precision.control.names import name_of
 from opscope.precision.rules.matching import GENERATED_PREFIX, LayerName
-from opscope.torch_private import local_shard
+from opscope.torch_private.memory import local_shard
 
 
 @dataclass(frozen=True)

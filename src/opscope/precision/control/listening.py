@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opscope.ops.gradients import Border, Slot
 from opscope.precision.control.site import Site
-from opscope.torch_private import Node
+from opscope.torch_private.autograd import Node
 
 # It is given the place, the tensor's name and its values.
 Watch = Callable[[Site, str, Tensor], None]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from opscope.precision.control.linears import Layer
-from opscope.torch_private import base_of, has_no_values
 from opscope.torch_private.functions import GROUPED_MM, attention_seen_inside
+from opscope.torch_private.memory import base_of, has_no_values
 
 
 class Product(NamedTuple):

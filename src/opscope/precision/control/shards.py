@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opscope.torch_private import local_shard
+from opscope.torch_private.memory import local_shard
 
 
 def map_shard(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from opscope.precision.control.linears import Layer
 from opscope.precision.control.site import Site
 from opscope.precision.recipes import Recipe
 from opscope.precision.rules.terms import GEMMS, is_columnwise
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 Place = tuple[Layer, str]  # The second is the GEMM.
 

@@ -20,7 +20,8 @@ from opscope.precision.rules.actions import Dump, Inspect, Log, Rule
 from opscope.precision.rules.statistics import DELAYED, OfBlocks, OfRounding, OfValues
 from opscope.precision.scalars import Scalar, greatest
 from opscope.store.recording import Recording
-from opscope.torch_private import has_no_values, unobserved
+from opscope.torch_private.dispatcher import unobserved
+from opscope.torch_private.memory import has_no_values
 
 
 class Watcher:

@@ -9,7 +9,8 @@ from torch import Tensor
 from opscope.ops.op import Op
 from opscope.timing.pytorch.devices import OnDevice, accelerator_among
 from opscope.timing.pytorch.signatures import describe
-from opscope.torch_private import Node, never_compile, next_node_number, node_number
+from opscope.torch_private.autograd import Node, next_node_number, node_number
+from opscope.torch_private.compiler import never_compile
 
 if TYPE_CHECKING:
     from opscope.timing.pytorch.profiler import Profiler

@@ -9,7 +9,8 @@ from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sd
 
 from opscope.ops.dispatch import Kernel
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import operator_family, out_arguments, storage_id
+from opscope.torch_private.dispatcher import operator_family, out_arguments
+from opscope.torch_private.memory import storage_id
 
 Named = list[tuple[str, Tensor]]
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opscope.ops.op import Op
-from opscope.torch_private import storage_id
+from opscope.torch_private.memory import storage_id
 
 
 def is_accelerator(device: str) -> bool:

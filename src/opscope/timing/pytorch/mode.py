@@ -11,10 +11,9 @@ from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.position import Positions
 from opscope.timing.pytorch.costs import named_inputs, tensors_in
 from opscope.timing.pytorch.devices import OnDevice, accelerator_among
-from opscope.torch_private import (
+from opscope.torch_private.compiler import is_capturing_graph, never_compile
+from opscope.torch_private.dispatcher import (
     Operator,
-    is_capturing_graph,
-    never_compile,
     push_mode_beneath,
     remove_mode,
     with_callers_autocast,

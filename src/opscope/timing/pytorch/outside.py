@@ -13,7 +13,8 @@ from opscope.ops.identity import Phase
 from opscope.ops.op import Op
 from opscope.ops.round import Round
 from opscope.ops.unit import Unit
-from opscope.torch_private import is_capturing_graph, never_compile, running_node
+from opscope.torch_private.autograd import running_node
+from opscope.torch_private.compiler import is_capturing_graph, never_compile
 
 OUTSIDE, OPTIMIZER = "(outside)", "(optimizer)"
 

@@ -29,7 +29,7 @@ from opscope.timing.pytorch.round_timer import RoundTimer
 from opscope.timing.pytorch.rows import Places, Sheet, Stretch, stretch_rows
 from opscope.timing.pytorch.sight import Sight
 from opscope.timing.pytorch.signatures import Signatures
-from opscope.torch_private import never_compile
+from opscope.torch_private.compiler import never_compile
 
 # The tape is written out when it holds this many rows of `timings`, also within a round.
 TAPE_ROWS = 1 << 14

@@ -14,7 +14,8 @@ from opscope.ops.observer import TimedKernel
 from opscope.ops.op import Args, Kwargs
 from opscope.store.schema import SCHEMAS
 from opscope.timing.pytorch.costs import named_inputs, predict, shape_of, tensors_in
-from opscope.torch_private import never_compile, plain_tensor_methods
+from opscope.torch_private.compiler import never_compile
+from opscope.torch_private.dispatcher import plain_tensor_methods
 
 _SCHEMA = pa.schema(
     SCHEMAS["spans"].field(name)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opscope.kernels.peaks import peak_of
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 from opscope.values.nan.bounds import cannot_overflow
 from opscope.values.nan.events import Event, Operand
 from opscope.values.nan.ledger import Ledger

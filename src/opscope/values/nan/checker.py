@@ -8,7 +8,8 @@ from torch import Tensor, UntypedStorage
 from opscope.kernels.peaks import fetch, peak_of
 from opscope.kernels.strided import ISA
 from opscope.ops.arguments import Keyed, output_tensors
-from opscope.torch_private import is_capturing_graph, unobserved
+from opscope.torch_private.compiler import is_capturing_graph
+from opscope.torch_private.dispatcher import unobserved
 from opscope.values.nan.backups import Backups
 from opscope.values.nan.bounds import foreseen_peak
 from opscope.values.nan.events import Event, Operand, operands_of, traits_of

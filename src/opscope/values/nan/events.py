@@ -15,7 +15,7 @@ from opscope.kernels.strided import address_of
 from opscope.ops.arguments import Keyed
 from opscope.ops.dispatch import Kernel
 from opscope.ops.identity import OpId
-from opscope.torch_private import out_arguments, unobserved
+from opscope.torch_private.dispatcher import out_arguments, unobserved
 
 RUNNING_STATISTICS = frozenset(("running_mean", "running_var"))
 _NO_NEW_VALUES = ("_unsafe_view", "_local_scalar_dense")

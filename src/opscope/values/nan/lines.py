@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from opscope.ops.source import caller_frames
-from opscope.torch_private import next_node_number
+from opscope.torch_private.autograd import next_node_number
 
 _MAX_NODES = 1 << 16
 _OURS, _TORCH = (

@@ -9,7 +9,7 @@ from opscope.kernels.strided import address_of
 from opscope.ops.arguments import Keyed
 from opscope.ops.roots import Roots
 from opscope.ops.tree import parameters_in
-from opscope.torch_private import local_shard
+from opscope.torch_private.memory import local_shard
 from opscope.values.nan.events import Operand
 
 

@@ -21,7 +21,7 @@ from opscope.ops.source import caller_source
 from opscope.ops.tree import Tree
 from opscope.store.launch import current_launch
 from opscope.store.recording import Recording
-from opscope.torch_private import node_number, running_node
+from opscope.torch_private.autograd import node_number, running_node
 from opscope.values.nan.checker import Checker
 from opscope.values.nan.events import Event, traits_of
 from opscope.values.nan.evidence import save_origin

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from opscope.kernels.dense import densify
 from opscope.ops.identity import path_name
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 from opscope.values.diff.explaining.evidence import has_direct_evidence
 from opscope.values.diff.judge import beyond_amplification, summing_error, working_precision
 from opscope.values.diff.llama_cpp import errors_of_sums, has_llama_cpp

@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from opscope.ops.dispatch import Kernel, kernel_of
-from opscope.torch_private import operator_named, pop_mode, push_mode, storage_id
+from opscope.torch_private.dispatcher import operator_named, pop_mode, push_mode
+from opscope.torch_private.memory import storage_id
 from opscope.values.diff.explaining.evidence import scalars_in
 from opscope.values.diff.judge import working_precision
 from opscope.values.diff.pairs import Match

@@ -13,7 +13,8 @@ from opscope.ops.roots import Roots
 from opscope.ops.round import Round
 from opscope.ops.tracker import Tracker
 from opscope.ops.tree import parameters_in
-from opscope.torch_private import pop_mode, push_mode, storage_id
+from opscope.torch_private.dispatcher import pop_mode, push_mode
+from opscope.torch_private.memory import storage_id
 from opscope.values.diff.pairs import Match
 from opscope.values.diff.rerun.guide import Guide
 from opscope.values.diff.rerun.lending import candidates_weights

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from opscope.ops.dispatch import Kernel, kernel_of
 from opscope.ops.op import Args, Kwargs
-from opscope.torch_private import ObservingMode, Operator, never_compile
+from opscope.torch_private.compiler import never_compile
+from opscope.torch_private.dispatcher import ObservingMode, Operator
 from opscope.values.diff.precision import FLOAT32, Precision, of_dtype
 
 # Maths libraries promise their functions to 4 ulp: 8 roundoffs, or as much as a sum of 64 terms.

@@ -11,7 +11,7 @@ from opscope.ops.arguments import Keyed, module_inputs, outputs
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.unit import Unit
-from opscope.torch_private import version_of
+from opscope.torch_private.memory import version_of
 from opscope.values.diff.judge import working_precision
 from opscope.values.diff.pairs import Match
 from opscope.values.diff.rerun.guide import Guide

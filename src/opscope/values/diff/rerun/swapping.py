@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opscope.torch_private import unobserved
+from opscope.torch_private.dispatcher import unobserved
 
 Swaps = Mapping[int, tuple[Tensor, Tensor]]  # by the old tensor's id: the old and the new
 _MAX_DEPTH = 6
