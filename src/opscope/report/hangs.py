@@ -19,17 +19,21 @@ _FATES = {
 
 
 def render_hang(hang: Hang, is_live: bool) -> list[str]:
-    lines = [_headline(hang, is_live)]
+    lines = [headline(hang, is_live)]
     for stall in hang.stalls[:_SHOWN]:
         lines += ["", *_stall(stall, is_live)]
     if len(hang.stalls) > _SHOWN:
         lines.append(f"and {counted(len(hang.stalls) - _SHOWN, 'later one')} (see --json)")
-    first = sorted(hang.missing, key=lambda each: each.rank not in hang.culprits)
-    lines += ["", *map(_whereabouts, first[:_SHOWN])] if first else []
+    lines += ["", *whereabouts_of_missing(hang)] if hang.missing else []
     return list(map(printable, lines))
 
 
-def _headline(hang: Hang, is_live: bool) -> str:
+def whereabouts_of_missing(hang: Hang) -> list[str]:
+    first = sorted(hang.missing, key=lambda each: each.rank not in hang.culprits)
+    return list(map(_whereabouts, first[:_SHOWN]))
+
+
+def headline(hang: Hang, is_live: bool) -> str:
     start, stall = "The job hangs" if is_live else "The job stopped", hang.stalls[0]
     if stall.is_mismatch:
         return f"{start}: its ranks entered different collectives."

@@ -19,8 +19,17 @@ from opscope.report.predictions import (
 )
 from opscope.report.text import table
 
-_AXES = ("tp", "pp", "virtual_stages", "cp", "ep", "dp")
-_HEADER = ("tp", "pp", "chunks", "cp", "ep", "dp", "micro-batch", "recompute")
+# Each a column's title, and its key in a layout.
+CHOICES = {
+    "tp": DEGREES["tp"],
+    "pp": DEGREES["pp"],
+    "chunks": DEGREES["virtual_stages"],
+    "cp": DEGREES["cp"],
+    "ep": DEGREES["ep"],
+    "dp": DEGREES["dp"],
+    "micro-batch": "micro_batch",
+    "recompute": "recompute",
+}
 
 
 def plan_data(plan: Plan, cluster: Cluster) -> Data:
@@ -44,11 +53,20 @@ def plan_data(plan: Plan, cluster: Cluster) -> Data:
 
 def render_plan(data: Data, limit: int = 0) -> Iterator[str]:
     """With a `limit` of 0, every row is shown."""
+    yield from (*verdict(data), "")
+    if "smallest" in data:
+        yield from memory_table(data["smallest"])
+        return
+    rows = [_row(layout) for layout in data["layouts"][: limit or None]]
+    yield from table((*CHOICES, "step", "memory", "MFU", "bubble", "exposed"), rows, left_columns=0)
+
+
+def verdict(data: Data) -> Iterator[str]:
     layouts = counted(data["candidates"], "layout")
     if smallest := data.get("smallest"):
         yield printable(f"None of {layouts} fits on {data['cluster']}.")
         yield f"The smallest is {layout_text(smallest)}."
-        yield from (fit_text(smallest), "", *memory_table(smallest))
+        yield fit_text(smallest)
         return
 
     best, rest = data["layouts"][0], ""
@@ -61,9 +79,6 @@ def render_plan(data: Data, limit: int = 0) -> Iterator[str]:
         f"Predicted step: {seconds_text(best['step_s'])} for a global batch of "
         f"{best['global_batch']:,}. Simulated {data['simulated']:,} of {layouts}{rest}."
     )
-    yield ""
-    rows = [_row(layout) for layout in data["layouts"][: limit or None]]
-    yield from table((*_HEADER, "step", "memory", "MFU", "bubble", "exposed"), rows, left_columns=0)
 
 
 def advice(plan: Plan, typed_flash: bool) -> Iterator[str]:
@@ -89,10 +104,9 @@ def _savings(job: Job) -> list[str]:
 
 
 def _row(layout: Data) -> list[str]:
-    choices = (*(DEGREES[axis] for axis in _AXES), "micro_batch", "recompute")
     exposed = layout["exposed_communication_s"] / layout["step_s"]
     return [
-        *(str(layout[key]) for key in choices),
+        *(str(layout[key]) for key in CHOICES.values()),
         seconds_text(layout["step_s"]),
         size_text(layout["memory_bytes"]),
         *(f"{share:.1%}" for share in (layout["mfu"], layout["bubble_share"], exposed)),

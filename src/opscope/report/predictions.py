@@ -66,29 +66,40 @@ def layout_data(job: Job) -> Data:
 
 
 def render_prediction(data: Data) -> Iterator[str]:
-    step_s, has_job = data["step_s"], "frame" in data
-    rates = ""
-    if data["mfu"]:
-        rates = (
-            f", MFU {data['mfu']:.1%}, {data['tflops_per_device']:.3g} TFLOP/s a device, "
-            f"{data['tokens_per_s']:,.0f} tokens/s"
-        )
-    yield f"Predicted step: {seconds_text(step_s)}{rates}"
+    yield step_text(data)
     if data["memory"]:
         yield fit_text(data)
-    where = f"{layout_text(data)} on " if has_job else "On "
-    yield printable(f"{where}{data['cluster']}; compute times {data['compute_times']}.")
-
-    parts = {"compute": data["compute_s"]}
-    parts |= {f"exposed {g} communication": s for g, s in data["exposed_by_group_s"].items()}
-    parts["pipeline bubble" if has_job else "waiting for other ranks"] = data["bubble_s"]
-    shown = {name: s for name, s in parts.items() if s > _NEGLIGIBLE * step_s}
-    rows = [(name, seconds_text(s), f"{s / step_s:.1%}") for name, s in shown.items()]
+    yield printable(setting_text(data))
+    parts = step_parts(data).items()
+    rows = [(name, seconds_text(s), f"{s / data['step_s']:.1%}") for name, s in parts]
     yield ""
     yield from table((f"rank {data['rank']}", "time", "share"), rows, left_columns=1)
     if data["memory"]:
         yield ""
         yield from memory_table(data)
+
+
+def step_text(data: Data) -> str:
+    text = f"Predicted step: {seconds_text(data['step_s'])}"
+    if not data["mfu"]:
+        return text
+    return (
+        f"{text}, MFU {data['mfu']:.1%}, {data['tflops_per_device']:.3g} TFLOP/s a device, "
+        f"{data['tokens_per_s']:,.0f} tokens/s"
+    )
+
+
+def setting_text(data: Data) -> str:
+    where = f"{layout_text(data)} on " if "frame" in data else "On "
+    return f"{where}{data['cluster']}; compute times {data['compute_times']}."
+
+
+def step_parts(data: Data) -> dict[str, float]:
+    """In seconds."""
+    parts = {"compute": data["compute_s"]}
+    parts |= {f"exposed {g} communication": s for g, s in data["exposed_by_group_s"].items()}
+    parts["pipeline bubble" if "frame" in data else "waiting for other ranks"] = data["bubble_s"]
+    return {name: s for name, s in parts.items() if s > _NEGLIGIBLE * data["step_s"]}
 
 
 def hints(job: Job, interleaved: Ranked | None) -> Iterator[str]:
@@ -122,11 +133,14 @@ def fit_text(data: Data) -> str:
     return text if data["fits"] else f"{text}; it does NOT fit, by {size_text(needed - capacity)}"
 
 
+def memory_parts(data: Data) -> dict[str, int]:
+    return {name: size for name, size in data["memory"].items() if name != "rank" and size}
+
+
 def memory_table(data: Data) -> list[str]:
-    parts = {name: size for name, size in data["memory"].items() if name != "rank" and size}
     rows = [
         (name, size_text(size), f"{size / data['memory_bytes']:.1%}")
-        for name, size in parts.items()
+        for name, size in memory_parts(data).items()
     ]
     return table((f"rank {data['memory']['rank']}", "peak", "share"), rows, left_columns=1)
 

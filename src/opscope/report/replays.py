@@ -20,7 +20,7 @@ def render_failure(failure: dict[str, Any]) -> str:
 def render_replay(summary: Summary, limit: int) -> list[str]:
     """With a `limit` of 0, every row is shown."""
     lines = [render_failure(summary.failure)] if summary.failure else []
-    lines += [_title(summary), *_step(summary)]
+    lines += [render_title(summary), *render_step(summary)]
     if not summary.rows:
         return [*lines, "No collective finished." if summary.failure else "Nothing was sent."]
     costliest = sorted(summary.rows, key=lambda row: -row.count * row.mean_ns)[: limit or None]
@@ -33,7 +33,7 @@ def render_replay(summary: Summary, limit: int) -> list[str]:
     return lines
 
 
-def _title(summary: Summary) -> str:
+def render_title(summary: Summary) -> str:
     is_folded = summary.full_world_size != summary.world_size
     parts = [
         f"{summary.name} on {summary.world_size:,} ranks over {summary.backend}",
@@ -44,7 +44,7 @@ def _title(summary: Summary) -> str:
     return printable(", ".join(parts))
 
 
-def _step(summary: Summary) -> list[str]:
+def render_step(summary: Summary) -> list[str]:
     if summary.step_s is None or summary.step_range_s is None:
         return ["No step finished."]
     fastest, slowest = (duration(seconds * 1e9) for seconds in summary.step_range_s)

@@ -1,5 +1,6 @@
 """`opscope comm predict`: from flags or a stored workload to an answer and its run."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,14 +20,14 @@ from opscope.comm.predicting.prediction import (
     predict_steps,
     schedule_of,
 )
-from opscope.comm.predicting.repeats import passes_of, predict_briefly, shortened
-from opscope.comm.predicting.roofline import kernel_s
+from opscope.comm.predicting.pricing import is_untimed, stored_s
+from opscope.comm.predicting.repeats import WHOLE_PASSES, passes_of, predict_briefly, shortened
 from opscope.comm.predicting.timeline import Timeline
 from opscope.comm.saved import check_storable, job_of, stored_timer
 from opscope.comm.steady import steady_events
 from opscope.errors import InputError
 from opscope.messages import counted, say
-from opscope.store.events import COMPUTE, ITEM_BYTES, TRANSFERS, Event
+from opscope.store.events import COMPUTE, ITEM_BYTES, TRANSFERS
 from opscope.store.folder import create_run
 from opscope.store.manifest import MANIFEST, read_manifest, write_json
 from opscope.store.run import RunFolder
@@ -34,8 +35,8 @@ from opscope.store.workloads import read_events, write_events
 
 _FROM_CLUSTER = "from its description"
 _LARGE_BUBBLE = 0.15
-# Up to the first, a step is played whole. Beyond the second, even a part would take gigabytes.
-_WHOLE_PASSES, _MAX_PASSES = 50_000, 1_000_000
+# Beyond so many, even a part of a step would take gigabytes.
+_MAX_PASSES = 1_000_000
 
 
 class Predicted(NamedTuple):
@@ -70,16 +71,12 @@ def predict_stored(workload: Path, flags: Flags) -> Predicted:
     if not any(events.values()):
         raise InputError(f"{workload}: holds no step to predict; record one that trains")
     everything = [event for own in events.values() for event in own]
-    if untimed := sum(not times and _is_untimed(event) for event in everything):
+    if untimed := sum(not times and is_untimed(event) for event in everything):
         say(f"{counted(untimed, 'compute event')} without a time take none; see --compute_time")
     if unplaced := sum(e.op not in (COMPUTE, *TRANSFERS) and not e.members for e in everything):
         say(f"{counted(unplaced, 'collective')} of unknown ranks take no time")
 
-    def as_stored(event: Event) -> float:
-        if event.duration_ns is not None:
-            return event.duration_ns / 1e9
-        return 0.0 if _is_untimed(event) else kernel_s(cluster.device, event)
-
+    as_stored = functools.partial(stored_s, cluster.device)
     timer, source = times or Times(as_stored, "as stored, or else from shapes")
     steps = {r: Block(tuple(Node(e, tuple(e.after)) for e in own)) for r, own in events.items()}
     return Predicted(predict_steps(steps, cluster, timer), cluster, None, source)
@@ -96,7 +93,7 @@ def interleaved(predicted: Predicted) -> Ranked | None:
     kept = Choice.of(job)._asdict() | {"expert_tensor_parallel_size": job.layout.expert_tp}
     del kept["virtual_stages"]
     finest = candidates(job, job.layout.world_size, kept, cluster.devices_per_node)[-1]
-    if passes_of(shortened(finest)[-1]) > _WHOLE_PASSES:
+    if passes_of(shortened(finest)[-1]) > WHOLE_PASSES:
         return None
     other = predict_briefly(finest, cluster)
     return Ranked(finest, other) if other.step_s < found.step_s else None
@@ -126,7 +123,7 @@ def _predict_job(job: Job, cluster: Cluster, times: Times | None) -> Predicted:
     timer, source = times or (None, _FROM_CLUSTER)
     if times is None:
         check_dtype(job, cluster)
-    if passes_of(job) <= _WHOLE_PASSES:
+    if passes_of(job) <= WHOLE_PASSES:
         return Predicted(predict_job(job, cluster, timer), cluster, job, source)
     if passes_of(played := shortened(job)[-1]) > _MAX_PASSES:
         raise InputError(
@@ -150,9 +147,3 @@ def _stored_times(run: RunFolder) -> Times | None:
     if timer is None or run.manifest["workload"].get("compute_from") == "cluster":
         return None
     return Times(lambda event: (timer(event) or 0) / 1e9, "as stored")
-
-
-def _is_untimed(event: Event) -> bool:
-    return (
-        event.op == COMPUTE and event.duration_ns is None and not (event.flops or event.moved_bytes)
-    )

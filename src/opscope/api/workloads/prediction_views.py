@@ -1,6 +1,7 @@
 """`opscope show` for a prediction or a plan, whose answer is in its manifest."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from opscope.api.show_kinds import View
@@ -20,10 +21,17 @@ def view_of_plan(store: RunFolder, limit: int) -> View:
 
 
 def _view(store: RunFolder, render: Callable[[dict[str, Any]], Iterable[str]]) -> View:
+    with reading(store):
+        data = store.manifest[store.manifest["kind"]]
+        return data | {"folder": store.folder}, [*render(data), "", next_command(*data["next"])]
+
+
+@contextlib.contextmanager
+def reading(store: RunFolder) -> Iterator[None]:
+    """The answer is plain JSON, which may have been edited or cut."""
     kind = store.manifest["kind"]
     try:
-        data = store.manifest[kind]
-        return data | {"folder": store.folder}, [*render(data), "", next_command(*data["next"])]
+        yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(
             f"{store.folder}: its {kind} cannot be read ({error!r}); make it again"

@@ -1,10 +1,9 @@
 """What there is to say about a stored workload, as data and as lines."""
 
-import time
 from typing import Any
 
-from opscope.comm.recording.journal import Journal, journal_files, read_journals
-from opscope.comm.recording.stalls import Fate, Hang, find_hang
+from opscope.api.workloads.recorded_runs import read_recording
+from opscope.comm.recording.journal import journal_files
 from opscope.comm.recording.transcribing import events_in
 from opscope.comm.steady import steady_step
 from opscope.comm.totals import totals_of
@@ -19,8 +18,6 @@ from opscope.store.workloads import read_events
 View = tuple[dict[str, Any], list[str]]
 
 USUAL_ROWS = 24
-# In a job that is well, some rank is always ahead of another. Only a longer wait is a hang.
-_PATIENCE_NS = 2_000_000_000
 
 
 def view_of_workload(run: RunFolder, limit: int = USUAL_ROWS, may_hang: bool = True) -> View:
@@ -32,7 +29,11 @@ def view_of_workload(run: RunFolder, limit: int = USUAL_ROWS, may_hang: bool = T
     rank = next(iter(run.ranks()), 0)
     numbers = run.manifest["numbers"]["events"]
     data, lines = _totals(read_events(run, rank), rank, numbers, about.get("source") == "generated")
-    return {"folder": run.folder} | data, [*lines, _suggestion(run, about.get("world_size"))]
+    # Another tool's file that has been run for real is there to be looked at.
+    is_result = about.get("source") == "imported" and numbers == "measured"
+    report = next_command("report", short_path(run.folder))
+    suggestion = report if is_result else _suggestion(run, about.get("world_size"))
+    return {"folder": run.folder} | data, [*lines, suggestion]
 
 
 def _view_of_replay(run: RunFolder, limit: int) -> View:
@@ -43,22 +44,16 @@ def _view_of_replay(run: RunFolder, limit: int) -> View:
     if summary.name == "sweep":
         suggestion = next_command("comm", "measure", "--replay", folder)
     else:
-        suggestion = next_command("export", folder, "--format", "aicb")
+        suggestion = next_command("report", folder)
     data = {"folder": run.folder, "numbers": "measured", **vars(summary)}
     return data, [*render_replay(summary, limit), suggestion]
 
 
 def _view_of_recording(run: RunFolder, may_hang: bool) -> View:
-    now_ns = time.time_ns()  # Before reading, which a job that is well does not wait for.
-    journals = read_journals(run.folder, only_first=not may_hang)
+    journals, hang, is_live = read_recording(run, may_hang)
     if not journals:
         return {"folder": run.folder, "collectives": []}, ["Nothing has been recorded yet."]
     first = next(iter(journals.values()))
-    fates = {journal.rank: _fate(run, journal) for journal in journals.values()}
-    hang = find_hang(journals, fates) if may_hang and not first.is_fake else None
-    is_live = "running" in fates.values()
-    if hang and is_live and not _has_lasted(hang, now_ns):
-        hang = None
     totals, lines = _totals(events_in(first), first.rank, "measured")
     data = {"folder": run.folder, "world_size": first.world_size, "is_fake": first.is_fake}
     data |= totals | {"hang": hang and vars(hang) | {"culprits": hang.culprits}}
@@ -68,18 +63,6 @@ def _view_of_recording(run: RunFolder, may_hang: bool) -> View:
     state = " (still running)" if is_live and may_hang else ""
     title = f"{counted(totals['steps'], 'step')} on {first.world_size:,} {others}{state}"
     return data, [title, *lines, _suggestion(run, None if first.is_fake else first.world_size)]
-
-
-def _fate(run: RunFolder, journal: Journal) -> Fate:
-    status = run.rank_record(journal.rank)["status"] if journal.rank in run.ranks() else "recording"
-    if journal.has_ended or status == "complete":
-        return "exited"
-    return "running" if status == "recording" else "killed"
-
-
-def _has_lasted(hang: Hang, now_ns: int) -> bool:
-    since_ns = min(arrival.time_ns for arrival in hang.stalls[0].entered)
-    return now_ns - since_ns > _PATIENCE_NS
 
 
 def _totals(events: list[Event], rank: int, numbers: str, is_one_step: bool = False) -> View:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opscope.comm.job import Job
 from opscope.comm.predicting.cluster import Device
 from opscope.comm.predicting.roofline import kernel_s, slowest_device_factor, traffic_s
-from opscope.store.events import Event
+from opscope.store.events import COMPUTE, Event
 
 Timer = Callable[[Event], float]
 
@@ -40,3 +40,16 @@ def prices_of(job: Job, device: Device) -> Prices:
         return traffic_s(device, 2 * copies * (event.bytes or 0), device.memory_efficiency)
 
     return Prices(compute_s, staging_s)
+
+
+def stored_s(device: Device, event: Event) -> float:
+    """Return a stored compute event's own time, or else what its shapes take."""
+    if event.duration_ns is not None:
+        return event.duration_ns / 1e9
+    return 0.0 if is_untimed(event) else kernel_s(device, event)
+
+
+def is_untimed(event: Event) -> bool:
+    return (
+        event.op == COMPUTE and event.duration_ns is None and not (event.flops or event.moved_bytes)
+    )

@@ -10,6 +10,7 @@ from opscope.comm.predicting.cluster import Cluster
 from opscope.comm.predicting.prediction import Prediction, predict_job
 from opscope.comm.predicting.pricing import Timer
 
+WHOLE_PASSES = 50_000  # up to so many, a step is played whole
 _PASSES_PER_STAGE = 60  # what making a stage's events costs, in the same unit
 
 

@@ -135,11 +135,13 @@ def read_journals(folder: Path, only_first: bool = False) -> dict[int, Journal]:
     return dict(sorted(by_rank.items()))
 
 
-def read_journal(file: Path) -> Journal | None:
+def read_journal(file: Path, only_header: bool = False) -> Journal | None:
     journal, number = None, 0
     try:
+        with file.open("rb") as stream:
+            content = stream.readline() if only_header else stream.read()
         # What follows the last line break is being written, or was cut off by a kill.
-        for number, line in enumerate(file.read_bytes().split(b"\n")[:-1], 1):  # noqa: B007
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):  # noqa: B007
             fields = json.loads(line)
             if journal is None:
                 journal = _begin(fields)

@@ -1,0 +1,1 @@
+"""The sections of workloads, predictions and plans."""

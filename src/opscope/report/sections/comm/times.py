@@ -1,0 +1,103 @@
+"""When a workload computes and sends, and how its step divides."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opscope.comm.viewing.overlap import Split, in_turn
+from opscope.comm.viewing.timing import Timing
+from opscope.comm.viewing.tracks import Track, Window
+from opscope.messages import size_text
+from opscope.report.page.cards import Pie, Spans, Timeline, Tone
+from opscope.report.page.tables import duration_text
+from opscope.report.sections.comm.layers import name_of
+from opscope.store.events import COMPUTE, Event
+
+_STUCK = "never finished"
+# More than these would be slivers, so the timeline opens on the first of a long step.
+_FIRST_SPANS = 1_000
+_TONES: dict[str, Tone] = {COMPUTE: "muted", _STUCK: "bad"}
+
+
+def numbers_of(timing: Timing) -> str:
+    return "measured" if timing.cluster is None else f"predicted on {timing.cluster}"
+
+
+def split_pie(timing: Timing, split: Split, note: str) -> Pie:
+    parts = {"compute": split.compute_ns, "compute beside communication": split.overlapped_ns}
+    parts |= {f"exposed {group} communication": ns for group, ns in split.exposed_ns.items()}
+    parts[timing.idle] = split.idle_ns
+    return time_pie(f"Compute and communication in a step ({numbers_of(timing)})", parts, note)
+
+
+def time_pie(title: str, parts_ns: dict[str, float], note: str) -> Pie:
+    least_ns = 1e-6 * sum(parts_ns.values())  # Rounding leaves less.
+    shown = {part: ns for part, ns in parts_ns.items() if ns > least_ns}
+    labels = [f"{part} ({duration_text(ns)})" for part, ns in shown.items()]
+    return Pie(title=title, labels=labels, values=list(shown.values()), unit="ns", note=note)
+
+
+def timeline(timing: Timing, ops: Sequence[str], notes: Sequence[str]) -> Timeline:
+    """`ops` come first in the legend, to have the colours that they have in the charts."""
+    tracks = dict(sorted(timing.tracks.items()))
+    kinds = list(dict.fromkeys([*ops, *(_kind(e) for t in tracks.values() for e in t.events)]))
+    lanes: list[str] = []
+    labels: dict[tuple[str, str | None], int] = {}
+    parts = []
+    for rank, track in tracks.items():
+        own = sorted({_lane(event) for event in track.events}, key=lambda n: (n != COMPUTE, n))
+        lane = track.mapped(lambda event: own.index(_lane(event)))  # noqa: B023
+        kind = track.mapped(lambda event: kinds.index(_kind(event)))
+        label = track.mapped(lambda event: labels.setdefault(_label(event), len(labels)))
+        for number, name in enumerate(own):
+            start_ns, end_ns, span = in_turn(track, lane == number)
+            parts.append(
+                (start_ns, end_ns, np.full_like(span, len(lanes)), kind[span], label[span])
+            )
+            lanes.append(f"rank {rank}: {name}")
+    window = _first_view(list(timing.tracks.values()))
+    return Timeline(
+        title=f"Timeline of compute and communication ({numbers_of(timing)})",
+        spans=Spans(*map(np.concatenate, zip(*parts, strict=True))),
+        lanes=lanes,
+        kinds=[(kind, _TONES.get(kind)) for kind in kinds],
+        labels=list(labels),
+        window_ns=window,
+        note=" ".join([*notes, *timing.caveats, _view_note(timing, window)]).strip(),
+    )
+
+
+def _lane(event: Event) -> str:
+    """A receive may be posted long before its message, and would hide its group's sends."""
+    if event.op == COMPUTE:
+        return COMPUTE
+    return f"{event.group} recv" if event.op == "recv" else str(event.group)
+
+
+def _kind(event: Event) -> str:
+    return _STUCK if event.state == "entered" else event.op
+
+
+def _label(event: Event) -> tuple[str, str | None]:
+    name = name_of(event.path)
+    if event.op == COMPUTE:
+        return " ".join(filter(None, (event.phase, name))), name
+    size = f" of {size_text(event.bytes)}" if event.bytes else ""
+    return f"{event.phase} {event.op}{size}", name
+
+
+def _first_view(tracks: Sequence[Track]) -> Window:
+    if stuck := [t for t in tracks if any(event.state == "entered" for event in t.events)]:
+        track = stuck[0]
+        return int(np.sort(track.start_ns)[-_FIRST_SPANS:][0]), int(track.end_ns.max())
+    begin_ns, end_ns = tracks[0].step
+    starts_ns = np.sort(tracks[0].start_ns[tracks[0].start_ns >= begin_ns])
+    return begin_ns, min([end_ns, *starts_ns[_FIRST_SPANS:][:1].tolist()])
+
+
+def _view_note(timing: Timing, window: Window) -> str:
+    track = next(iter(timing.tracks.values()))
+    if window[0] <= track.start_ns.min(initial=window[0]) and window[1] >= track.step[1]:
+        return ""
+    is_step = window == track.step
+    return f'It opens on {"the steady step" if is_step else "a part"}; "All" shows the rest.'
