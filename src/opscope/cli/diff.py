@@ -51,7 +51,9 @@ def diff(
     limit: Annotated[int, typer.Option(min=0, help="Rows to show; 0 for all.")] = 8,
     out: Annotated[
         Path | None,
-        typer.Option("-o", "--output", help="Save it: .json, .csv, or a folder for both."),
+        typer.Option(
+            "-o", "--output", help="Save it: .html, .json, .csv, or a folder for the last two."
+        ),
     ] = None,
     force: Force = False,
     as_json: Json = False,
@@ -67,7 +69,7 @@ def diff(
     from opscope.api.diffs.options import request_of
     from opscope.api.llama.diffing import is_llama_folder, is_model_for
     from opscope.report.diff_files import check_output, write_diff
-    from opscope.report.diffs import Diff, describe_diff, render_diff
+    from opscope.report.diffs import Diff, describe_diff, focus_on, render_diff
     from opscope.report.text import next_command
 
     with answering(as_json) as answer:
@@ -147,25 +149,12 @@ def diff(
         write_diff(found, out)
         data_out, lines = describe_diff(found, limit or None), render_diff(found, limit or None)
         if not data_out["settle_with"]:
-            lines.append(next_command(*follow_up, *_focus(found)))
+            lines.append(next_command(*follow_up, *focus_on(found.finding)))
         answer.give(data_out, lines, _exit_code(found.verdict))
 
 
 def _exit_code(verdict: str) -> int:
     return int(verdict in ("fault", "differs"))
-
-
-def _focus(found: Any) -> list[str]:
-    """Select the finding by the name that the candidate knows it under, if it has one."""
-    from opscope.ops.identity import path_name
-
-    finding = found.finding
-    if finding is None or finding.candidate_path is None:
-        return []
-    return [
-        "--only",
-        path_name(finding.candidate_path) + finding.name.removeprefix(path_name(finding.path)),
-    ]
 
 
 def _refuse(options: dict[str, Any], why: str) -> None:

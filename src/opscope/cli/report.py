@@ -26,6 +26,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page that works offline, with a section for each source."""
+    from opscope.api.reports.pairs import with_diffs_suggested
     from opscope.api.reports.sources import section_of_path
     from opscope.api.reports.writing import write_page
     from opscope.api.written_files import check_replaceable
@@ -42,6 +43,7 @@ def report(
             for index, source in enumerate(sources):
                 progress(index / (len(sources) + 1), "Reading")
                 sections.append(section_of_path(source))
+            sections = with_diffs_suggested(sources, sections)
             progress(len(sources) / (len(sources) + 1), "Drawing")
             size_bytes = write_page(sections, file)
         shown = [{"kind": section.kind, "title": section.title} for section in sections]

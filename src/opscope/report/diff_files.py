@@ -1,4 +1,4 @@
-"""A diff's answer as JSON, and its table as CSV."""
+"""A diff's answer as JSON, its table as CSV, or both as a page; and reading the answer back."""
 
 import csv
 import dataclasses
@@ -7,14 +7,20 @@ import json
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opscope.errors import InputError
+from opscope.messages import gist
 from opscope.report.diffs import Diff, describe_diff
 from opscope.report.plain import plain
 from opscope.values.diff.outcome import Row
 
-_FORMAT = {"format": "opscope-diff", "format_version": 1}
+if TYPE_CHECKING:
+    from opscope.report.page.cards import Section
+
+_NAME, _VERSION = "opscope-diff", 1
+_FORMAT = {"format": _NAME, "format_version": _VERSION}
+AGAIN = "run the diff again"
 _ANSWER = "diff.json"
 Out = str | os.PathLike[str] | None
 
@@ -27,9 +33,26 @@ def is_saved_diff(path: Path) -> bool:
     """The format's name comes first, and the rest may be huge."""
     try:
         with answer_file(path).open("rb") as stream:
-            return f'"{_FORMAT["format"]}"'.encode() in stream.read(200)
+            return f'"{_NAME}"'.encode() in stream.read(200)
     except (OSError, ValueError):
         return False
+
+
+def read_answer(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{file}: cut off or damaged ({gist(error)}); {AGAIN}") from None
+    if not isinstance(content, dict) or content.get("format") != _NAME:
+        raise InputError(f"{file}: opscope did not write this file; give what `diff -o` saved")
+    if not isinstance(version := content.get("format_version"), int):
+        raise InputError(f'{file}: it is damaged, as "format_version" is no number; {AGAIN}')
+    if version > _VERSION:
+        raise InputError(
+            f"{file}: the diff has format version {version}, and this opscope reads up to "
+            f"{_VERSION}; upgrade opscope"
+        )
+    return content
 
 
 def check_output(out: Out, force: bool) -> None:
@@ -42,11 +65,24 @@ def check_output(out: Out, force: bool) -> None:
 def write_diff(found: Diff, out: Out) -> None:
     header = [field.name for field in dataclasses.fields(Row)]
     rows = (vars(row).values() for row in found.rows)
-    write_answer(out, lambda: describe_diff(found, None), itertools.chain([header], rows))
+    write_answer(out, lambda: _described(found), itertools.chain([header], rows), found._section)
+
+
+def _described(found: Diff) -> dict[str, Any]:
+    """The --json answer, and what a page needs besides."""
+    return describe_diff(found, None) | {
+        "reference": found._reference,
+        "candidate": found._candidate,
+        "modules": found._outcome.modules,
+        "output_errors": found._outcome.output_errors,
+    }
 
 
 def write_answer(
-    out: Out, describe: Callable[[], dict[str, Any]], table: Iterable[Iterable[object]]
+    out: Out,
+    describe: Callable[[], dict[str, Any]],
+    table: Iterable[Iterable[object]],
+    section: "Callable[[], Section]",
 ) -> None:
     for file in _files(out):
         try:
@@ -54,6 +90,10 @@ def write_answer(
             with file.open("w", encoding="utf-8", errors="replace", newline="") as stream:
                 if file.suffix.lower() == ".json":
                     json.dump(plain(_FORMAT | describe()), stream)
+                elif file.suffix.lower() == ".html":
+                    from opscope.report.page.document import page
+
+                    stream.write(page([section()]))
                 else:
                     csv.writer(stream).writerows(map(_inert, row) for row in table)
         except OSError as error:
@@ -66,7 +106,7 @@ def _files(out: Out) -> list[Path]:
     if out is None:
         return []
     path = Path(out)
-    is_file = path.suffix.lower() in (".json", ".csv")
+    is_file = path.suffix.lower() in (".json", ".csv", ".html")
     return [path] if is_file else [path / _ANSWER, path / "table.csv"]
 
 

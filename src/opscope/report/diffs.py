@@ -3,11 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opscope.messages import counted, printable
+from opscope.ops.identity import path_name
 from opscope.report import text
+from opscope.report.notebook import Displayed
 from opscope.values.diff.outcome import Finding, Outcome, Row, Verdict
+
+if TYPE_CHECKING:
+    from opscope.report.page.cards import Section
 
 _NAMES_SHOWN = 3
 _NOTICES_SHOWN = 6
@@ -41,11 +46,19 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-class Diff:
+class Diff(Displayed):
     """A verdict, with the op at fault and the ranked table. Printing it shows them."""
 
-    def __init__(self, outcome: Outcome, settle_with: str | None = None) -> None:
+    def __init__(
+        self,
+        outcome: Outcome,
+        settle_with: str | None = None,
+        reference: str | None = None,
+        candidate: str | None = None,
+    ) -> None:
+        """The last two are the paths of the runs, where they are stored ones."""
         self._outcome, self._settle_with = outcome, settle_with
+        self._reference, self._candidate = reference, candidate
 
     @property
     def verdict(self) -> Verdict:
@@ -84,6 +97,22 @@ class Diff:
     def __repr__(self) -> str:
         return "\n".join(render_diff(self, limit=8))
 
+    def _section(self) -> "Section":
+        from opscope.report.sections.diffs import diff_section
+
+        return diff_section(self._outcome, self._settle_with, self._reference, self._candidate)
+
+    def _records(self) -> list[dict[str, Any]]:
+        return list(map(vars, self.rows))
+
+
+def focus_on(finding: Finding | None) -> list[str]:
+    """Select the finding by the name that the candidate knows it under, if it has one."""
+    if finding is None or finding.candidate_path is None:
+        return []
+    rest = finding.name.removeprefix(path_name(finding.path))
+    return ["--only", path_name(finding.candidate_path) + rest]
+
 
 def describe_diff(found: Diff, limit: int | None) -> dict[str, Any]:
     outcome = found._outcome
@@ -106,7 +135,7 @@ def describe_diff(found: Diff, limit: int | None) -> dict[str, Any]:
 
 def render_diff(found: Diff, limit: int | None) -> list[str]:
     outcome = found._outcome
-    lines = [_headline(outcome), *(_details(outcome.finding) if outcome.finding else ())]
+    lines = [headline(outcome), *(f"  {key:8}{said}" for key, said in details(outcome.finding))]
     # What an op was merely handed is in the table already, under the op that made it.
     rows = [row for row in outcome.rows[:limit] if row.status not in ("same", "inherited")]
     if rows:
@@ -119,7 +148,7 @@ def render_diff(found: Diff, limit: int | None) -> list[str]:
     return [printable(line) for line in [*lines, *([""] if notes else []), *notes]]
 
 
-def _headline(outcome: Outcome) -> str:
+def headline(outcome: Outcome) -> str:
     finding, count = outcome.finding, counted(outcome.compared, "tensor")
     moved = ""
     if outcome.output_error == math.inf:
@@ -143,21 +172,23 @@ def _headline(outcome: Outcome) -> str:
     )
 
 
-def _details(finding: Finding) -> Iterator[str]:
+def details(finding: Finding | None) -> Iterator[tuple[str, str]]:
+    if finding is None:
+        return
     where = [finding.kernel, finding.phase, f"round {finding.round}", f"rank {finding.rank}"]
     if finding.candidate_path not in (None, finding.path):
         where.append(f'"{finding.candidate_path}" in the candidate')
-    yield f"  where   {', '.join(filter(None, where))}"
+    yield "where", ", ".join(filter(None, where))
     if finding.source:
-        yield f"  source  {finding.source}"
+        yield "source", finding.source
     explained = "" if finding.bound is None else f"; rounding explains {_error(finding.bound)}"
     if finding.own_error is not None:
-        yield f"  error   {_error(finding.own_error)} of its own, in {finding.tensor}{explained}"
+        yield "error", f"{_error(finding.own_error)} of its own, in {finding.tensor}{explained}"
     elif finding.error is not None:
         given = f"from {_error(finding.inherited_error)} in what it was given"
-        yield f"  error   {_error(finding.error)} in {finding.tensor}, {given}{explained}"
+        yield "error", f"{_error(finding.error)} in {finding.tensor}, {given}{explained}"
     if finding.cause:
-        yield f"  cause   {finding.cause}"
+        yield "cause", finding.cause
 
 
 def _table(rows: list[Row]) -> list[str]:

@@ -1,21 +1,29 @@
 """Where two runs under rules drifted apart, as text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
 
 from opscope.messages import counted, printable
 from opscope.ops.identity import path_name
 from opscope.precision.drift import TOLERANCE, Drift, Gap
+from opscope.report.notebook import Displayed
 from opscope.report.text import next_command, short_path, table
+
+if TYPE_CHECKING:
+    from opscope.report.page.cards import Section
 
 _ROWS = 6
 
 
 @dataclass(frozen=True, repr=False)
-class DriftDiff:
+class DriftDiff(Displayed):
     """What `opscope.diff` returns for two runs under rules."""
 
     drift: Drift
+    reference: Path
     candidate: Path
 
     @property
@@ -33,21 +41,40 @@ class DriftDiff:
     def __repr__(self) -> str:
         return "\n".join(render_drift(self, _ROWS))
 
+    def _section(self) -> "Section":
+        from opscope.report.sections.drifts import drift_section
+
+        return drift_section(self)
+
+    def _records(self) -> pa.Table:
+        gaps, names = self.drift.by_layer, [field.name for field in fields(Gap)]
+        return pa.table({name: [getattr(gap, name) for gap in gaps] for name in names})
+
+
+def headline(drift: Drift) -> str:
+    if (onset := drift.onset) is None:
+        how = "are equal" if drift.verdict == "identical" else f"agree to {TOLERANCE:g}"
+        return f"{drift.verdict}: {_compared(drift)} {how}"
+    place = f"the {onset.tensor} of {path_name(onset.path)}"
+    return f"differs: the runs begin to drift at step {onset.step}, in {place}"
+
+
+def _compared(drift: Drift) -> str:
+    return f"{counted(drift.compared, 'value')} of {counted(drift.steps, 'step')}"
+
 
 def render_drift(found: DriftDiff, limit: int | None) -> list[str]:
     drift, onset = found.drift, found.drift.onset
-    compared = f"{counted(drift.compared, 'value')} of {counted(drift.steps, 'step')}"
     notices = [printable(notice) for notice in drift.notices]
     if onset is None:
-        how = "are equal" if drift.verdict == "identical" else f"agree to {TOLERANCE:g}"
-        return [f"{drift.verdict}: {compared} {how}", *notices]
+        return [headline(drift), *notices]
 
     rows = limit or max(len(drift.by_layer), len(drift.by_step))
     stride = max(-(-(len(drift.by_step) - 1) // max(rows - 1, 1)), 1)
     layer = path_name(onset.path)
     return [
-        f"differs: the runs begin to drift at step {onset.step}, in the {onset.tensor} of {layer}",
-        *_hint(onset),
+        printable(headline(drift)),
+        *hint(onset),
         "",
         f"The first layers to follow, of {len(drift.by_layer)}:",
         *_table(drift.by_layer[:rows]),
@@ -55,13 +82,13 @@ def render_drift(found: DriftDiff, limit: int | None) -> list[str]:
         "The widest gap, by step:",
         *_table([*drift.by_step[:-1:stride], drift.by_step[-1]]),
         "",
-        f"Compared {compared}.",
+        f"Compared {_compared(drift)}.",
         *notices,
         next_command("show", short_path(found.candidate), "--only", layer),
     ]
 
 
-def _hint(onset: Gap) -> list[str]:
+def hint(onset: Gap) -> list[str]:
     if onset.tensor in ("activation", "gradient"):
         return ["That tensor comes from outside the layer, so the cause lies before it."]
     if onset.tensor == "weight":

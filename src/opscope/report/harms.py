@@ -3,18 +3,23 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from opscope.messages import counted, printable
 from opscope.ops.identity import path_name
 from opscope.precision.harm.findings import Harm
 from opscope.precision.rules.terms import GEMMS
+from opscope.report.notebook import Displayed
 from opscope.report.text import short_path, table
+
+if TYPE_CHECKING:
+    from opscope.report.page.cards import Section
 
 _ROWS = 12
 
 
 @dataclass(frozen=True, repr=False)
-class Harms:
+class Harms(Displayed):
     """What `opscope.inspect` returns for a recipe."""
 
     title: str
@@ -29,12 +34,32 @@ class Harms:
     def __repr__(self) -> str:
         return "\n".join(render_harms(self, _ROWS))
 
+    def _section(self) -> "Section":
+        from opscope.report.sections.harms import harms_section
 
-def render_harms(harms: Harms, limit: int | None) -> list[str]:
+        return harms_section(self)
+
+    def _records(self) -> list[dict[str, Any]]:
+        return list(map(vars, self.gemms))
+
+
+def headlines(harms: Harms) -> tuple[str, str]:
+    kept = counted(sum(harm.is_kept for harm in harms.gemms), "GEMM")
+    return (
+        f"{harms.title}, under {harms.recipe} (emulated): {_both(harms.under_recipe)}.",
+        f"With {kept} of {len(harms.gemms)} kept in high precision: {_both(harms.under_rules)}.",
+    )
+
+
+def worst_layers(harms: Harms) -> list[tuple[str, dict[str, Harm]]]:
     by_layer: dict[str, dict[str, Harm]] = {}
     for harm in harms.gemms:
         by_layer.setdefault(harm.path, {})[harm.gemm] = harm
-    layers = sorted(by_layer.items(), key=lambda x: -math.hypot(*(h.harm for h in x[1].values())))
+    return sorted(by_layer.items(), key=lambda x: -math.hypot(*(h.harm for h in x[1].values())))
+
+
+def render_harms(harms: Harms, limit: int | None) -> list[str]:
+    layers = worst_layers(harms)
     rows = [
         (
             path_name(path),
@@ -45,12 +70,10 @@ def render_harms(harms: Harms, limit: int | None) -> list[str]:
         for path, own in layers[:limit]
     ]
     header = ("layer", "output", "gradients: fprop", "dgrad", "wgrad", "kept")
-    kept = counted(sum(harm.is_kept for harm in harms.gemms), "GEMM")
     notes = [f"{len(layers) - len(rows)} more layers suffer less."] * (len(layers) > len(rows))
     notes += ["~ is estimated."] * any("~" in cell for row in rows for cell in row[1:])
     lines = [
-        f"{harms.title}, under {harms.recipe} (emulated): {_both(harms.under_recipe)}.",
-        f"With {kept} of {len(harms.gemms)} kept in high precision: {_both(harms.under_rules)}.",
+        *headlines(harms),
         "",
         "Relative error with one GEMM alone under the recipe:",
         *table(header, rows, left_columns=1),

@@ -42,7 +42,7 @@ def render_outcome(outcome: Outcome) -> list[str]:
         lines.append(printable(f"  Other ranks: {outcome.others[0]}{more}"))
     lines += _tensors(origin) + _growth(outcome, origin)
     if origin.tensors:
-        lines += ["", printable(f"Its inputs: {_loading(origin, where)}")]
+        lines += ["", printable(f"Its inputs: {loading_code(origin, where)}")]
         lines.append(text.next_command("show", where, "--only", origin.name))
     return lines
 
@@ -75,17 +75,18 @@ def _mention(other: dict[str, Any]) -> str:
     return f"{other['name']} at {other['source']}" if other["source"] else str(other["name"])
 
 
-def _tensors(origin: Origin) -> list[str]:
-    def label(row: dict[str, Any]) -> str:
-        remarks = ", ".join(filter(None, (row["owner"], row["note"])))
-        words = (row["role"], str(row["index"]), row["argument"], remarks and f"({remarks})")
-        return " ".join(filter(None, words))
+def tensor_label(row: dict[str, Any]) -> str:
+    remarks = ", ".join(filter(None, (row["owner"], row["note"])))
+    words = (row["role"], str(row["index"]), row["argument"], remarks and f"({remarks})")
+    return " ".join(filter(None, words))
 
+
+def _tensors(origin: Origin) -> list[str]:
     # Of very many, those with NaN or Inf matter most.
     worst = sorted(origin.tensors, key=lambda row: not (row["nan_count"] or row["inf_count"]))
     rows = [
         [
-            label(row),
+            tensor_label(row),
             text.shape(row["shape"]),
             row["dtype"],
             *(text.number(row[name]) for name in ("min", "max")),
@@ -111,7 +112,7 @@ def _growth(outcome: Outcome, origin: Origin) -> list[str]:
     return ["", *text.table(header, rows, left_columns=1)]
 
 
-def _loading(origin: Origin, where: str) -> str:
+def loading_code(origin: Origin, where: str) -> str:
     saved = (row for row in origin.tensors if row["role"] == "input" and not row["note"])
     index = next((row["index"] for row in saved), 0)
     defaults = {"index": 0, "kernel": None, "phase": "forward", "round": 0, "call": 0, "rank": 0}

@@ -12,25 +12,32 @@ from opscope.report.text import number, short_path, table
 
 
 def render_totals(totals: Totals) -> list[str]:
+    lines = [headline(totals)]
     if not totals.steps and not totals.layers:
-        return [printable(f"No model ran, so {short_path(totals.folder)} is empty.")]
+        return [printable(lines[0])]
+    lines.append(f"{counted(totals.rows, 'value')} logged in {short_path(totals.folder)}")
+    for title, folder in (("TensorBoard", totals.tensorboard), ("Tensors", totals.tensor_dumps)):
+        lines += [f"{title}: {short_path(folder)}"] if folder else []
+    return [printable(line) for line in [*lines, *map(remark_on, totals.remarkable)]]
+
+
+def headline(totals: Totals) -> str:
+    if not totals.steps and not totals.layers:
+        return f"No model ran, so {short_path(totals.folder)} is empty."
     how = (
         "some GEMMs emulated in low precision" if totals.gemms == "emulated" else "no GEMM changed"
     )
-    lines = [
+    return (
         f"{counted(totals.steps, 'step')} of {counted(totals.layers, 'linear layer')}, "
-        f"recipe {totals.recipe}: {how}.",
-        f"{counted(totals.rows, 'value')} logged in {short_path(totals.folder)}",
-    ]
-    for title, folder in (("TensorBoard", totals.tensorboard), ("Tensors", totals.tensor_dumps)):
-        lines += [f"{title}: {short_path(folder)}"] if folder else []
-    for series in totals.remarkable:
-        subject = f"{path_name(series.path)}: the {series.tensor}'s {series.stat}"
-        if series.first_non_finite_step is not None:
-            lines.append(f"{subject} stopped being finite at step {series.first_non_finite_step}")
-        else:
-            lines.append(f"{subject} reached {number(series.max)}")
-    return [printable(line) for line in lines]
+        f"recipe {totals.recipe}: {how}."
+    )
+
+
+def remark_on(series: Series) -> str:
+    subject = f"{path_name(series.path)}: the {series.tensor}'s {series.stat}"
+    if series.first_non_finite_step is not None:
+        return f"{subject} stopped being finite at step {series.first_non_finite_step}"
+    return f"{subject} reached {number(series.max)}"
 
 
 def render_series(series: Sequence[Series], limit: int | None) -> list[str]:

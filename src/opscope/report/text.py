@@ -45,5 +45,9 @@ def short_path(path: Path) -> str:
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 
+def command(*words: str) -> str:
+    return shlex.join(["opscope", *words])
+
+
 def next_command(*words: str) -> str:
-    return printable(f"Next: {shlex.join(['opscope', *words])}")
+    return printable(f"Next: {command(*words)}")

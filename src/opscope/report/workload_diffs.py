@@ -2,29 +2,41 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opscope.comm.comparing import WorkloadChanges
 from opscope.comm.tallies import Difference, Row, Tally
 from opscope.messages import counted, printable, size_text
 from opscope.ops.identity import path_name
+from opscope.report.notebook import Displayed
 from opscope.report.profiles import more, time_text
 from opscope.report.text import table
 from opscope.store.events import Event, group_size, members_text
+
+if TYPE_CHECKING:
+    from opscope.report.page.cards import Section
 
 _SIDES = ("reference", "candidate")
 _EVENT_FIELDS = ("op", "group", "members", "bytes", "dtype", "path", "phase", "micro_batch")
 
 
 @dataclass(frozen=True, repr=False)
-class WorkloadDiff(WorkloadChanges):
+class WorkloadDiff(WorkloadChanges, Displayed):
     """Where two workloads' collectives differ. Printing it shows the tables."""
 
     def __repr__(self) -> str:
         return "\n".join(render_workload_diff(self, 8))
 
+    def _section(self) -> "Section":
+        from opscope.report.sections.workload_diffs import workload_diff_section
 
-def render_workload_diff(found: WorkloadDiff, limit: int | None) -> list[str]:
+        return workload_diff_section(self)
+
+    def _records(self) -> list[dict[str, Any]]:
+        return list(map(_flat, [*self.rows, *self.by_layer]))
+
+
+def headlines(found: WorkloadDiff) -> list[str]:
     if found.first is None:
         calls = sum(row.reference.calls for row in found.rows)
         size = size_text(sum(row.reference.bytes for row in found.rows))
@@ -34,6 +46,11 @@ def render_workload_diff(found: WorkloadDiff, limit: int | None) -> list[str]:
     if len(found.ranks) > 1:
         verb = f"{members_text(found.differing_ranks)} differ" if found.first else "all agree"
         lines.append(f"Of ranks {members_text(found.ranks)}, {verb}. This is rank {found.rank}.")
+    return lines
+
+
+def render_workload_diff(found: WorkloadDiff, limit: int | None) -> list[str]:
+    lines = headlines(found)
     if found.rows:
         lines += ["", "In each cell, reference -> candidate:", *_table(found.rows)]
     if found.first and (layers := [row for row in found.by_layer if row.differs]):

@@ -56,7 +56,7 @@ def compare(
         precision: Quantisation that the dtypes do not show, as "int8" or {"*.mlp": "int8"}.
         only: Names or patterns of the ops to judge; by default all.
         ignore: Those not to judge, such as an op that is meant to differ.
-        out: Where to save the answer: a .json or .csv file, or a folder for both.
+        out: Where to save the answer: a .json or .csv file, a folder for both, or a .html page.
         force: Replace what is there.
 
     Raises:

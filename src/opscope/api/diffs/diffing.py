@@ -24,6 +24,7 @@ from opscope.inputs.model_request import ModelRequest
 from opscope.report.diff_files import check_output, write_diff
 from opscope.report.diffs import Diff
 from opscope.report.progress import progress_bar
+from opscope.report.text import short_path
 from opscope.store.run import RunFolder
 from opscope.values.diff.outcome import Outcome
 from opscope.values.diff.search import Request, find_fault
@@ -62,7 +63,7 @@ def diff(
         precision: Quantisation that the dtypes do not show, as "int8" or {"*.mlp": "int8"}.
         only: Names or patterns of the ops to judge; by default all.
         ignore: Those not to judge, such as an op that is meant to differ.
-        out: Where to save the answer: a .json or .csv file, or a folder for both.
+        out: Where to save the answer: a .json or .csv file, a folder for both, or a .html page.
         force: Replace what is there.
 
     Raises:
@@ -72,7 +73,7 @@ def diff(
     check_output(out, force)
     if (model := _model_for(reference, candidate, replay)) is not None:
         store = open_store(_path_of(candidate, "candidate"), salvage=True)
-        found = Diff(compare_with_model(model, store, request))
+        found = Diff(compare_with_model(model, store, request), candidate=short_path(store.folder))
         write_diff(found, out)
         return found
     paths = _path_of(reference, "reference"), _path_of(candidate, "candidate")
@@ -92,7 +93,8 @@ def diff(
     outcome = searched(*stores, request)
     if outcome.unsettled_round is not None and replay is None and is_llama_folder(paths[1]):
         outcome = settled_by_its_model(*stores, request) or outcome
-    found = Diff(outcome, how_to_settle(outcome, *stores, was_replayed=replay is not None))
+    settle_with = how_to_settle(outcome, *stores, was_replayed=replay is not None)
+    found = Diff(outcome, settle_with, *map(short_path, paths))
     write_diff(found, out)
     return found
 

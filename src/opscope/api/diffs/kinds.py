@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from opscope.api.runs import kind_of, open_store
 from opscope.errors import InputError
 from opscope.report.diff_files import Out, write_answer
+from opscope.report.text import command
 from opscope.values.diff.search import Request
+
+if TYPE_CHECKING:
+    from opscope.report.page.cards import Section
 
 
 class Finding(Protocol):
@@ -17,6 +21,7 @@ class Finding(Protocol):
     def verdict(self) -> str: ...
     @property
     def culprit(self) -> str | None: ...
+    def _section(self) -> "Section": ...
 
 
 Found = TypeVar("Found", bound=Finding)
@@ -31,7 +36,7 @@ class Differ(Generic[Found]):
     table: Callable[[Found], Iterable[Iterable[object]]]
 
     def save(self, found: Found, out: Out) -> None:
-        write_answer(out, lambda: self.view(found, None)[0], self.table(found))
+        write_answer(out, lambda: self.view(found, None)[0], self.table(found), found._section)
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ KINDS = {
     "workload": Kind("a workload", "workloads", "workloads.diffing", ("only", "ignore")),
     "bench": Kind("a result of `opscope bench`", "benchmark results", "benches.diffing"),
 }
+_WITHOUT_DIFF = {"prediction": "a prediction", "plan": "a plan", "harm": "a ranking of GEMMs"}
 
 
 def differ_for(reference: Path, candidate: Path, given: Mapping[str, object]) -> Differ[Any] | None:
@@ -57,7 +63,14 @@ def differ_for(reference: Path, candidate: Path, given: Mapping[str, object]) ->
 
     `given` are the caller's options, each under the name that its user knows it by.
     """
-    kind, other = (KINDS.get(kind_of(run)) for run in (reference, candidate))
+    kinds = {run: kind_of(run) for run in (reference, candidate)}
+    for run, name in kinds.items():
+        if name in _WITHOUT_DIFF:
+            raise InputError(
+                f"{run} is {_WITHOUT_DIFF[name]}, which diff does not compare; "
+                f"`{command('report', str(reference), str(candidate))}` shows both on one page"
+            )
+    kind, other = (KINDS.get(kinds[run]) for run in (reference, candidate))
     if kind != other:
         raise InputError(
             f"{reference} {_what(reference, kind)}, and {candidate} {_what(candidate, other)}; "

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from opscope.store.run import RunFolder
+
 
 def origin_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Another tool's files have few of these, or none."""
@@ -16,6 +18,11 @@ def origin_facts(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
         "By": _command(manifest.get("command") or []),
     }
     return [(label, value) for label, value in facts.items() if value]
+
+
+def notices_of(store: RunFolder) -> list[str]:
+    cut = "The recording did not finish, or is damaged; this is what could be read of it."
+    return [*([] if store.is_whole() else [cut]), *store.notices()]
 
 
 def _command(words: list[str]) -> str:

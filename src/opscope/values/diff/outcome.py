@@ -68,6 +68,15 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Module:
+    """One of the reference's, as its model tree has it."""
+
+    path: str
+    type: str
+    level: str
+
+
+@dataclass(frozen=True)
 class Outcome:
     verdict: Verdict
     finding: Finding | None
@@ -78,9 +87,12 @@ class Outcome:
     candidate_has_values: bool
     compared: int
     differing: int
-    # The largest error in what the model returned.
+    # The largest error in what the model returned, in any round and in each of the candidate's.
     output_error: float | None
+    output_errors: dict[int, float]
     rows: Sequence[Row]
+    # Those that were compared, in the order in which they ran.
+    modules: list[Module]
     # What has no counterpart, by the side that has it.
     unmatched: dict[str, list[str]]
     notices: list[str]

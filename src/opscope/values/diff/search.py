@@ -15,7 +15,7 @@ from opscope.values.diff.blame import Blame
 from opscope.values.diff.explaining.causes import Cause, Explanation
 from opscope.values.diff.judge import Judge
 from opscope.values.diff.llama_cpp import QuantisedWeights, has_llama_cpp, recorded_precisions
-from opscope.values.diff.outcome import Outcome
+from opscope.values.diff.outcome import Module, Outcome
 from opscope.values.diff.pairing.matching import Matcher
 from opscope.values.diff.pairing.paths import Paths
 from opscope.values.diff.pairing.schedule import Schedule
@@ -131,7 +131,7 @@ class _Search:
         skimmed = self._skimmer.skim(ours, theirs) if self._skimmer and is_same_rank else None
         self._offered = ours, theirs
         if skimmed is not None:
-            self._tally.count(*skimmed)
+            self._tally.count(theirs.number, *skimmed)
             self._advance(self._share_of(ours), 1)
         return skimmed is not None
 
@@ -278,7 +278,7 @@ class _Search:
                 self._notice(f"{side.role}: {count} went by statistics, as {side.lost[0]}")
             if not side.store.is_whole():
                 self._notice(f"the {side.role} is not whole; what could be read of it was compared")
-        declared = self._request.declared
+        declared, units = self._request.declared, map(self._reference.units.get, tally.paths)
         outcome = Outcome(
             verdict=verdict,
             finding=finding and tally.named(finding),
@@ -287,8 +287,10 @@ class _Search:
             candidate_has_values=self._has_values,
             compared=tally.compared,
             differing=tally.differing,
-            output_error=tally.output_error,
+            output_error=max(tally.output_errors.values(), default=None),
+            output_errors=tally.output_errors,
             rows=tally.rows(),
+            modules=[Module(unit.path, unit.type_name, unit.level) for unit in units if unit],
             unmatched=tally.unmatched(),
             notices=list(self._notices),
             unsettled_round=self._blame.unsettled_round,

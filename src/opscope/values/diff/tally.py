@@ -1,4 +1,4 @@
-"""Keeps what is worth keeping of each round, in memory that does not grow with the runs."""
+"""Keeps what is worth keeping of each round, in memory that hardly grows with the runs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -33,7 +33,8 @@ def score(pair: Pair) -> Score:
 class Tally:
     def __init__(self) -> None:
         self.compared = self.differing = 0
-        self.output_error: float | None = None
+        self.output_errors: dict[int, float] = {}
+        self.paths: dict[str, None] = {}
         self.has_lower_bounds = False
         self.precision = FLOAT64
         self.candidate_paths: set[str] = set()
@@ -53,7 +54,7 @@ class Tally:
             elif pair.is_inner:
                 pair.status = "same"
             if pair.around is None and pair.is_result and pair.reference.index == 0:
-                self.output_error = max(self.output_error or 0.0, pair.error or 0.0)
+                self._note_output(pair.candidate.op.round, pair.error or 0.0)
             if pair.is_lower_bound:
                 self.has_lower_bounds = True
             if _TIERS[pair.status] >= lowest_tier and (rank := score(pair)) > self._lowest_kept:
@@ -63,6 +64,7 @@ class Tally:
             self._lowest_kept = self._rows[-1][0]
         if match.is_repeat:
             return
+        self.paths |= dict.fromkeys(op.path for op in match.reference.ops)
         self.precision = self.precision.join(working_precision(match))
         self._note_unmatched(match)
         for round in match.candidates:
@@ -73,12 +75,15 @@ class Tally:
                 OpId(o.path, o.kernel, o.phase, 0, min(o.call, 1)) for o in unusual
             )
 
-    def count(self, compared: int, differing: int, output_error: float | None) -> None:
+    def count(self, round: int, compared: int, differing: int, output_error: float | None) -> None:
         """Take in a round that was skimmed, and so has no rows."""
         self.compared += compared
         self.differing += differing
         if output_error is not None:
-            self.output_error = max(self.output_error or 0.0, output_error)
+            self._note_output(round, output_error)
+
+    def _note_output(self, round: int, error: float) -> None:
+        self.output_errors[round] = max(self.output_errors.get(round, 0.0), error)
 
     def _prune(self) -> None:
         self._rows.sort(key=itemgetter(0), reverse=True)
