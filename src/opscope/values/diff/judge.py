@@ -51,6 +51,25 @@ def summing_error(pair: Pair) -> float:
     return math.sqrt(terms) * max(of_dtype(r.dtype).roundoff for r in (row, pair.candidate))
 
 
+def cancellation(pair: Pair) -> float:
+    """Return how much smaller a bias's gradient is than the terms that it is the sum of.
+
+    Its error follows the terms. Before a softmax or a norm, they cancel and leave only noise.
+    """
+    row = pair.reference
+    name = row.name or ""
+    if row.role != "parameter_grad" or not name.endswith("bias") or not row.l2_norm:
+        return 1.0
+    if "." not in name:
+        terms = next((r.l2_norm for r in row.op.tensors if r.role == "input"), None)
+        return max(1.0, (terms or 0.0) / row.l2_norm)
+    # Its module has no rows, but the weight's gradient has the same terms, once for each input.
+    sibling = name.removesuffix("bias") + "weight"
+    weight = next((r for r in row.op.tensors if r.name == sibling and r.role == row.role), row)
+    inputs = math.prod(weight.shape or ()) / math.prod(row.shape or ())
+    return max(1.0, (weight.l2_norm or 0.0) / math.sqrt(inputs) / row.l2_norm)
+
+
 def implied_precision(match: Match) -> Precision:
     """A port's file may hold 16-bit values as float32, which is how they get into NumPy."""
     rounds = (match.reference, *match.candidates)
@@ -106,6 +125,7 @@ class Judge:
             steps += 1
             pair.inherited = given[pair.maker] if pair.maker in has_inputs else highest
             checksums = ours.checksum, pair.candidate.checksum
+            magnified = cancellation(pair) if error and ours.name else 1.0
             if pair.is_inner or ours.role == "parameter":
                 pass
             elif not error:
@@ -119,7 +139,8 @@ class Judge:
                 pair.bound = _ROUNDINGS_PER_OP * precision.coarseness
                 typical = pair.bound + math.sqrt(longest + steps) * accumulator
                 pair.bound += (longest + steps) * accumulator + summing_error(pair)
-                limit = beyond_amplification(pair.inherited + typical)
+                pair.bound *= magnified
+                limit = beyond_amplification(pair.inherited + typical) * magnified
                 # If an unsettled op before it made the error grow more, that one is as likely.
                 accuses = may_accuse and precision.weight_bits is None and growth(pair) > steepest
                 pair.status = _status(match, pair, max(limit, pair.bound) if accuses else math.inf)
@@ -131,6 +152,7 @@ class Judge:
                     steepest = math.inf
 
             if error:
+                error /= magnified
                 if None not in checksums:
                     met.add(checksums)
                 highest = error if error > highest else highest

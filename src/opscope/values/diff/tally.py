@@ -8,7 +8,7 @@ from typing import Any
 from opscope.ops.identity import Namer, OpId, place_name
 from opscope.values.diff.explaining.causes import Explanation
 from opscope.values.diff.explaining.evidence import changed_scalars, counterpart_of_maker
-from opscope.values.diff.judge import growth, working_precision
+from opscope.values.diff.judge import cancellation, growth, working_precision
 from opscope.values.diff.outcome import Finding, Row
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import FLOAT64
@@ -27,7 +27,7 @@ def score(pair: Pair) -> Score:
         return tier, growth(pair)
     if pair.status == "fault" and pair.bound:
         return tier, (pair.own_error or error) / pair.bound
-    return tier, error if pair.own_error is None else pair.own_error
+    return tier, (error if pair.own_error is None else pair.own_error) / cancellation(pair)
 
 
 class Tally:
