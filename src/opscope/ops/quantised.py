@@ -4,6 +4,8 @@ from opscope.ops.choice import Choice
 
 # The module does nothing, because the one before it has done its work too.
 ABSORBED = "absorbed"
+# By a module's id, the format that precision rules emulate in it, for as long as they hold.
+emulated: dict[int, str] = {}
 
 
 def hidden_format(module: object) -> str | None:

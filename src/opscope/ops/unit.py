@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from opscope.ops.quantised import emulated
+
 # A container is the root, or anything else above the layers.
 Level = Literal["container", "layer", "module"]
 
@@ -46,6 +48,7 @@ class Unit:
             unit = unit.parent
 
     def describe(self) -> dict[str, Any]:
+        hidden = self.hidden_format or emulated.get(id(self.module()))
         return {
             "path": self.path,
             "type": self.type_name,
@@ -54,7 +57,7 @@ class Unit:
             "id": self.id,
             "layer_number": self.layer_number,
             "compiled": self.compiled,
-        } | ({"hidden_format": self.hidden_format} if self.hidden_format else {})
+        } | ({"hidden_format": hidden} if hidden else {})
 
 
 def units_from(model: list[dict[str, Any]]) -> dict[str, Unit]:

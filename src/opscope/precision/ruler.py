@@ -16,6 +16,7 @@ from opscope.ops.roots import Roots
 from opscope.ops.round import Round
 from opscope.ops.tree import Tree
 from opscope.precision.casts import release_spare_memory
+from opscope.precision.control.marks import Marks
 from opscope.precision.control.planner import Planner
 from opscope.precision.control.scales import Scales
 from opscope.precision.control.site import Moment
@@ -55,6 +56,7 @@ class Ruler:
         self._outlets = Outlets(recording)
         self._ranks = Ranks(recording.notice, request.per_rank)
         self._scales = self._new_scales()
+        self._marks = Marks()
         self._rounds = itertools.count()
         self._last_observed: tuple[int, Planner] | None = None
         self._described: object = None
@@ -105,6 +107,7 @@ class Ruler:
         if state == self._described or self._recording.ended:
             return
         self._described, explanation = state, explain(self.planner, self.request)
+        self._marks.follow(self.planner)
         with self._guarded():
             self._recording.set_model(self._roots.describe())
             self._outlets.log(lines_of(explanation))
@@ -134,6 +137,7 @@ class Ruler:
 
     def close(self) -> None:
         with self._lock, unobserved():
+            self._marks.clear()
             self.report_problems()
             if idle := [path for path in self._planned if path not in self._reached]:
                 others = f", like {len(idle) - 1} more," if idle[1:] else ""
