@@ -1,4 +1,4 @@
-"""Trains a small Transformer that FP8 hurts. docs/rules-example.md finds out why.
+"""Trains a small Transformer that FP8 hurts. docs/jobs/fp8-drift.md finds out why.
 
 Each position has a token and a timestamp, and must name the token before it. The timestamps are
 in seconds, and so far larger than the tokens' embeddings; the first layer scales them down.
