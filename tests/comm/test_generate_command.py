@@ -243,7 +243,7 @@ def test_compute_times_change_no_communication(run, out):
 
 def test_a_stored_job_comes_back_whole(out):
     job = build_job({"model_size": "deepseek16", "frame": "FSDP", "world_size": 2})
-    assert job_of(RunFolder(generate(job, 1, out, False).folder)) == job
+    assert job_of(RunFolder(generate(job, {"rank": 1}, out, False).folder)) == job
     assert Job.from_dict(json.loads(json.dumps(job.as_dict()))) == job
 
 

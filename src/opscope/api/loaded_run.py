@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 _LOOKUP_KEYS = ("path", "kernel", "phase", "call", "role", "index")
 _LOOKUP_COLUMNS = (*_LOOKUP_KEYS, "round", "rank", "note", "dtype", "shape", "payload", "view")
-_MAIN_TABLES = {"profile": "timings", "rules": "stats", "harm": "harms", "workload": "events"}
+_MAIN_TABLES = {"profile": "timings", "rules": "stats", "harm": "harms"}
+_MAIN_TABLES |= {"workload": "events", "prediction": "events"}
 
 
 class Run(Displayed):
@@ -36,8 +37,10 @@ class Run(Displayed):
 
         return section_of_run(self._store)
 
-    def _records(self) -> pa.Table:
-        return self.table(_MAIN_TABLES.get(str(self.manifest.get("kind")), "tensors"))
+    def _records(self) -> "list[dict[str, Any]] | pa.Table":
+        if (kind := str(self.manifest.get("kind"))) == "plan":
+            return list(self.manifest["plan"]["layouts"])
+        return self.table(_MAIN_TABLES.get(kind, "tensors"))
 
     @property
     def folder(self) -> Path:

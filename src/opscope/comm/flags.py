@@ -187,7 +187,7 @@ SECTIONS = {
         Flag("master_addr", _text, ""),
         Flag("master_port", _COUNT, ""),
         Flag("workload_only", _switch, "Generate without running."),
-        Flag("enable_visual", _switch, "Has no effect; see `opscope show`."),
+        Flag("enable_visual", _switch, "Also write the run's page, report.html."),
     ],
     "AICB's, but without effect": [
         *(Flag(name, _switch, "") for name in (
@@ -198,6 +198,9 @@ SECTIONS = {
         Flag("pp_rank", _text, ""),
     ],
 }  # fmt: skip
+
+# Each gives compute times that take the place of a cluster's.
+TIME_SOURCES = ("comp_filepath", "aiob_enable", "compute_time")
 
 _BY_NAME = {name: f for flags in SECTIONS.values() for f in flags for name in f.names.split()}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opscope.comm.anatomy import parameter_count
 from opscope.comm.blocks import Block
+from opscope.comm.flags import TIME_SOURCES, Flags, switched_on
 from opscope.comm.generating.holdings import holdings_of
 from opscope.comm.generating.stage import layer_counts
 from opscope.comm.generating.step import step_of
@@ -38,15 +39,9 @@ class Generated:
     collectives: list[Total]
 
 
-def generate(
-    job: Job,
-    rank: int,
-    out: Path | None,
-    force: bool,
-    timer: Timer | None = None,
-    compute_from: str | None = None,
-) -> Generated:
+def generate(job: Job, flags: Flags, out: Path | None, force: bool) -> Generated:
     """Store one steady step of a rank, and the job from which any other rank's follows."""
+    rank, (timer, origin) = flags.get("rank", 0), _timer_of(job, flags)
     step = step_of(job, rank)
     _check_fits(step)
     about = {
@@ -58,7 +53,7 @@ def generate(
     if timer:
         times = {event: timer(event) for event in _kernels(job, step)}
         step = step.mapped(lambda e: e._replace(duration_ns=times[e]) if e in times else e)
-        about |= {"compute_ns": compute_rows(times), "compute_from": compute_from}
+        about |= {"compute_ns": compute_rows(times), **origin}
     check_storable(step.tally)
     has_model = job.frame != "collective_test"
     folder = create_workload(
@@ -79,6 +74,18 @@ def generate(
         compute_ns=sum((e.duration_ns or 0) * count for e, count in tally) if timer else None,
         collectives=totals_of(tally),
     )
+
+
+def _timer_of(job: Job, flags: Flags) -> tuple[Timer | None, dict[str, str]]:
+    """Return it with what the manifest says of where its times come from."""
+    source = next(iter(switched_on(flags, (*TIME_SOURCES, "cluster"))), None)
+    if source is None:
+        return None, {}
+    # Imported only now, to keep a workload without times quick.
+    from opscope.api.workloads.compute_times import cluster_named, compute_timer
+
+    cluster = {"cluster": cluster_named(flags["cluster"]).name} if source == "cluster" else {}
+    return compute_timer(job, flags), {"compute_from": source, **cluster}
 
 
 def _kernels(job: Job, step: Block) -> set[Event]:

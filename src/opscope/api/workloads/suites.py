@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from opscope.api.workloads.compute_times import compute_timer
 from opscope.api.workloads.generating import Generated, generate
 from opscope.api.workloads.replaying import task_of_job
 from opscope.comm.building import build_job
@@ -46,10 +45,7 @@ def generate_rows(folders: dict[int, Path], flags: Flags, force: bool) -> dict[i
         with _naming_the_row(number):
             jobs[number] = _job(number, flags)
             jobs[number].layout.check_rank(rank)
-    return {
-        number: generate(job, rank, folders[number], force, compute_timer(job, flags))
-        for number, job in jobs.items()
-    }
+    return {number: generate(job, flags, folders[number], force) for number, job in jobs.items()}
 
 
 def row_tasks(folders: dict[int, Path], flags: Flags, settings: Settings, size: int) -> list[Task]:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import typer
 
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.comm.drawing import drawn
 from opscope.cli.comm.flags import typed_flags, unused
-from opscope.cli.comm.retyping import TIME_SOURCES
 from opscope.cli.target import Out
-from opscope.comm.flags import Flags, switched_on
+from opscope.comm.flags import TIME_SOURCES, Flags, switched_on
 
 if TYPE_CHECKING:
     from opscope.api.workloads.generating import Generated
@@ -25,29 +25,24 @@ def generate(
 
     with answering(as_json) as answer:
         flags = typed_flags(context)
-        if not flags.get("aiob_enable"):
+        if not switched_on(flags, ("aiob_enable", "enable_visual")):
             _start_lean()
         from opscope.api.workloads import generating
         from opscope.store.folder import check_free
 
-        job, rank = build_job(flags), flags.get("rank", 0)
-        job.layout.check_rank(rank)
+        job = build_job(flags)
+        job.layout.check_rank(flags.get("rank", 0))
         check_free(out, force)
         launcher = ("node_rank", "master_addr", "master_port", "computation_enable")
         unused(flags, launcher, "generate runs nothing; comm replay does")
-        unused(flags, ["enable_visual"], "opscope show describes a workload")
         unused(flags, ["gpu_type"], "--cluster names the device")
         if "world_size" in flags or "nproc_per_node" not in flags:
             unused(flags, ["nnodes", "nproc_per_node"], "the world size is what counts")
-        timer = None
-        source = next(iter(switched_on(flags, (*TIME_SOURCES, "cluster"))), None)
-        if source:
-            unused(flags, [] if source == "cluster" else ["cluster"], f"--{source} gives the times")
-            from opscope.api.workloads.compute_times import compute_timer
-
-            timer = compute_timer(job, flags)
-        generated = generating.generate(job, rank, out, force, timer, source)
-        answer.give(vars(generated) | {"numbers": "predicted"}, _render(generated, flags))
+        if source := next(iter(switched_on(flags, TIME_SOURCES)), None):
+            unused(flags, ["cluster"], f"--{source} gives the times")
+        generated = generating.generate(job, flags, out, force)
+        view = vars(generated) | {"numbers": "predicted"}, _render(generated, flags)
+        answer.give(*drawn(view, flags, [generated.folder], generated.folder, force))
 
 
 def _start_lean() -> None:

@@ -7,7 +7,8 @@ import typer
 
 from opscope.cli.answer import Force, Json, answering
 from opscope.cli.comm.flags import typed_flags, unused
-from opscope.cli.comm.retyping import TIME_SOURCES, flag_words, say_not_run
+from opscope.cli.comm.retyping import flag_words, say_not_run
+from opscope.comm.flags import TIME_SOURCES
 
 Replays = Annotated[
     list[Path] | None,
@@ -42,6 +43,7 @@ def measure(
         flags = typed_flags(context)
         job = build_job(flags)
         say_not_run(flags, "measure")
+        unused(flags, ["enable_visual"], "measure writes no run to draw")
         unused(flags, ["cluster", "compute_time"], "measure times this device")
         if file := flags.get("comp_filepath"):
             if replays or device or out:

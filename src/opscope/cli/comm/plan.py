@@ -5,9 +5,11 @@ from typing import Annotated
 import typer
 
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.comm.drawing import drawn
 from opscope.cli.comm.flags import typed_flags, unused
-from opscope.cli.comm.retyping import TIME_SOURCES, flag_words, say_not_run
+from opscope.cli.comm.retyping import flag_words, say_not_run
 from opscope.cli.target import Out
+from opscope.comm.flags import TIME_SOURCES
 
 Top = Annotated[int, typer.Option("--top", min=1, help="How many layouts to list.")]
 
@@ -39,4 +41,5 @@ def plan(
         folder = save("plan", data, {}, out, force)
         lines = [*render_plan(data), "", *advice(found, flags.get("use_flash_attn", False))]
         lines.append(next_command(*data["next"]))
-        answer.give(data | {"folder": folder}, lines, exit_code=0 if found.ranked else 1)
+        view = drawn((data | {"folder": folder}, lines), flags, [folder], folder, force)
+        answer.give(*view, exit_code=0 if found.ranked else 1)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.comm.drawing import drawn
 from opscope.cli.comm.flags import typed_flags, unused
-from opscope.cli.comm.retyping import TIME_SOURCES, flag_words, say_not_run
+from opscope.cli.comm.retyping import flag_words, say_not_run
 from opscope.cli.target import Out
+from opscope.comm.flags import TIME_SOURCES, Flags
 
 if TYPE_CHECKING:
-    from opscope.comm.flags import Flags
     from opscope.comm.job import Job
 
 Workload = Annotated[
@@ -39,7 +40,7 @@ def predict(
             say_not_run(flags, "predict")
             predicted = predicting.predict_flags(flags)
         else:
-            idle = [name for name in flags if name not in ("cluster", *TIME_SOURCES)]
+            idle = [n for n in flags if n not in ("cluster", "enable_visual", *TIME_SOURCES)]
             unused(flags, idle, f"{workload} describes the job")
             predicted = predicting.predict_stored(workload, flags)
 
@@ -52,10 +53,11 @@ def predict(
         if job and not workload:
             is_open = not flags.keys() & {"virtual_stages", *TIME_SOURCES}
             lines += hints(job, predicting.interleaved(predicted) if is_open else None)
-        answer.give(data | {"folder": folder}, [*lines, next_command(*data["next"])])
+        view = data | {"folder": folder}, [*lines, next_command(*data["next"])]
+        answer.give(*drawn(view, flags, [folder], folder, force))
 
 
-def _next(job: "Job | None", workload: Path | None, flags: "Flags") -> list[str]:
+def _next(job: "Job | None", workload: Path | None, flags: Flags) -> list[str]:
     from opscope.comm.predicting.layouts import Choice
 
     if job is None:

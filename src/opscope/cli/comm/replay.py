@@ -8,6 +8,7 @@ import typer
 
 from opscope.cli.answer import Force, Json, answering
 from opscope.cli.comm import running
+from opscope.cli.comm.drawing import drawn
 from opscope.cli.comm.flags import typed_flags
 from opscope.cli.target import Out
 from opscope.comm.flags import SECTIONS
@@ -66,4 +67,6 @@ def replay(
             if not outcome.folders and outcome.failure:
                 failure = vars(outcome.failure)
                 answer.give({"failure": failure}, [render_failure(failure)], code)
-            answer.give(*view_of_workload(RunFolder(outcome.folders[0])), code)
+            folder = outcome.folders[0]
+            view = view_of_workload(RunFolder(folder))
+            answer.give(*drawn(view, flags, [folder], folder, force), code)

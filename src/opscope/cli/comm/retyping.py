@@ -5,7 +5,6 @@ from collections.abc import Collection
 from opscope.cli.comm.flags import unused
 from opscope.comm.flags import Flags
 
-TIME_SOURCES = ("comp_filepath", "aiob_enable", "compute_time")
 _OF_A_LAUNCH = ("node_rank", "master_addr", "master_port", "computation_enable", "workload_only")
 
 
@@ -24,5 +23,4 @@ def flag_words(flags: Flags, without: Collection[str] = ()) -> list[str]:
 def say_not_run(flags: Flags, command: str) -> None:
     unused(flags, (*_OF_A_LAUNCH, "epoch_num"), f"{command} runs no workload")
     unused(flags, ["rank"], f"{command} looks at every pipeline stage")
-    unused(flags, ["enable_visual"], "opscope report draws a run")
     unused(flags, ["gpu_type"], "it only labels a device")

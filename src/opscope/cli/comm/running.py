@@ -9,7 +9,7 @@ import typer
 
 from opscope.cli.answer import Answer
 from opscope.cli.comm.flags import unused
-from opscope.comm.flags import Flags
+from opscope.comm.flags import TIME_SOURCES, Flags, switched_on
 from opscope.errors import InputError
 
 if TYPE_CHECKING:
@@ -30,8 +30,6 @@ Device = Annotated[
 ]
 Timeout = Annotated[float, typer.Option(help="Seconds without progress that end the replay.")]
 
-TIME_SOURCES = ("comp_filepath", "aiob_enable", "compute_time", "cluster")
-
 
 def settings_of(
     flags: Flags,
@@ -44,7 +42,7 @@ def settings_of(
 ) -> "Settings":
     from opscope.comm.replaying.task import Settings
 
-    timed = [name for name in TIME_SOURCES if flags.get(name, False) is not False]
+    timed = switched_on(flags, (*TIME_SOURCES, "cluster"))
     compute = compute or ("kernels" if flags.get("computation_enable") and not timed else "wait")
     if compute not in ("wait", "kernels", "none"):
         raise InputError(f'--compute: "{compute}" is not one of wait, kernels, none')
@@ -61,7 +59,6 @@ def settings_of(
     if not 1 <= timeout < math.inf:
         raise InputError(f"--timeout {timeout:g} cannot be used; give 1 second or more")
     unused(flags, ["rank"], "every rank is replayed")
-    unused(flags, ["enable_visual"], "opscope report draws a replay")
     unused(flags, ["gpu_type"], "the device is the one that is here")
     return Settings(compute, warm_up, scale, device, timeout, force)
 

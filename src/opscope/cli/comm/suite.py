@@ -1,5 +1,6 @@
 """`opscope comm suite`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ import typer
 
 from opscope.cli.answer import Answer, Force, Json, answering
 from opscope.cli.comm import running
+from opscope.cli.comm.drawing import drawn
 from opscope.cli.comm.flags import typed_flags
 from opscope.comm.flags import Flags
 from opscope.errors import InputError
@@ -35,7 +37,6 @@ def suite(
     from opscope.api.workloads import replaying, suites
     from opscope.comm.replaying.results import summarise
     from opscope.report.replays import render_failure, render_suite
-    from opscope.report.text import next_command, short_path
     from opscope.store.run import RunFolder
 
     with answering(as_json) as answer:
@@ -60,14 +61,15 @@ def suite(
             lines = [render_failure(failure)] if failure else []
             lines.append(f"AICB's suite on {size:,} ranks{scaled} (measured; bandwidths in GB/s):")
             lines += render_suite(list(folders), summaries)
-            lines += [next_command("show", short_path(folder)) for folder in outcome.folders[-1:]]
-            answer.give({"numbers": "measured", "rows": data, "failure": failure}, lines, code)
+            lines += [_report(outcome.folders)] if outcome.folders else []
+            view = {"numbers": "measured", "rows": data, "failure": failure}, lines
+            answer.give(*drawn(view, flags, outcome.folders, _parent(folders), force), code)
 
 
 def _generate(answer: Answer, folders: dict[int, Path], flags: Flags, force: bool) -> None:
     from opscope.api.workloads.suites import generate_rows
     from opscope.messages import size_text
-    from opscope.report.text import next_command, short_path, table
+    from opscope.report.text import table
 
     data: list[dict[str, Any]] = []
     rows = []
@@ -77,9 +79,21 @@ def _generate(answer: Answer, folders: dict[int, Path], flags: Flags, force: boo
         counts = job.layout.world_size, generated.parameters, sum(t.count for t in totals)
         sent = size_text(sum(total.bytes for total in totals))
         rows.append([str(number), job.model.name, job.frame, *(f"{n:,}" for n in counts), sent])
+    runs = list(folders.values())
     lines = [
         f"AICB's suite: rank {flags.get('rank', 0)} in one step (predicted):",
         *table(["row", "model", "frame", "ranks", "parameters", "calls", "bytes"], rows, 3),
-        next_command("show", short_path(data[-1]["folder"])),
+        _report(runs),
     ]
-    answer.give({"numbers": "predicted", "rows": data}, lines)
+    view = {"numbers": "predicted", "rows": data}, lines
+    answer.give(*drawn(view, flags, runs, _parent(folders), force))
+
+
+def _parent(folders: dict[int, Path]) -> Path:
+    return next(iter(folders.values())).parent
+
+
+def _report(runs: Sequence[Path]) -> str:
+    from opscope.report.text import next_command, short_path
+
+    return next_command("report", *map(short_path, runs))

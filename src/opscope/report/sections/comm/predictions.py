@@ -1,6 +1,5 @@
 """A prediction: where a step's time goes, its schedule, and its memory."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ from opscope.report.predictions import (
 from opscope.report.sections.comm.schedules import schedule
 from opscope.report.sections.comm.times import time_pie
 from opscope.report.sections.origin import origin_facts
+from opscope.report.text import command
 
 
 def prediction_section(
@@ -36,7 +36,7 @@ def prediction_section(
 
 
 def command_of(data: Data) -> str:
-    return shlex.join(["opscope", *data["next"]])
+    return command(*data["next"])
 
 
 def _cards(data: Data, tracks: Mapping[int, Track]) -> Iterator[Card]:

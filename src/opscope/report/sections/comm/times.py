@@ -14,8 +14,9 @@ from opscope.report.sections.comm.layers import name_of
 from opscope.store.events import COMPUTE, Event
 
 _STUCK = "never finished"
-# More than these would be slivers, so the timeline opens on the first of a long step.
-_FIRST_SPANS = 1_000
+# A longer step opens on its start, which the page then keeps exact.
+_WHOLE_SPANS, _FIRST_SPANS = 20_000, 2_000
+_NEGLIGIBLE = 5e-4
 _TONES: dict[str, Tone] = {COMPUTE: "muted", _STUCK: "bad"}
 
 
@@ -31,7 +32,7 @@ def split_pie(timing: Timing, split: Split, note: str) -> Pie:
 
 
 def time_pie(title: str, parts_ns: dict[str, float], note: str) -> Pie:
-    least_ns = 1e-6 * sum(parts_ns.values())  # Rounding leaves less.
+    least_ns = _NEGLIGIBLE * sum(parts_ns.values())
     shown = {part: ns for part, ns in parts_ns.items() if ns > least_ns}
     labels = [f"{part} ({duration_text(ns)})" for part, ns in shown.items()]
     return Pie(title=title, labels=labels, values=list(shown.values()), unit="ns", note=note)
@@ -82,17 +83,19 @@ def _label(event: Event) -> tuple[str, str | None]:
     name = name_of(event.path)
     if event.op == COMPUTE:
         return " ".join(filter(None, (event.phase, name))), name
-    size = f" of {size_text(event.bytes)}" if event.bytes else ""
-    return f"{event.phase} {event.op}{size}", name
+    # A narrow span shows the end of its text, and half a number would mislead.
+    size = f"{size_text(event.bytes)}, " if event.bytes else ""
+    return f"{size}{event.phase} {name or event.op}", name
 
 
 def _first_view(tracks: Sequence[Track]) -> Window:
-    if stuck := [t for t in tracks if any(event.state == "entered" for event in t.events)]:
-        track = stuck[0]
-        return int(np.sort(track.start_ns)[-_FIRST_SPANS:][0]), int(track.end_ns.max())
     begin_ns, end_ns = tracks[0].step
-    starts_ns = np.sort(tracks[0].start_ns[tracks[0].start_ns >= begin_ns])
-    return begin_ns, min([end_ns, *starts_ns[_FIRST_SPANS:][:1].tolist()])
+    if stuck := [t for t in tracks if any(event.state == "entered" for event in t.events)]:
+        last_ns = int(stuck[0].end_ns.max())
+        return max(0, int(stuck[0].start_ns.max()) - (end_ns - begin_ns)), last_ns
+    starts_ns = tracks[0].start_ns
+    starts_ns = np.sort(starts_ns[(starts_ns >= begin_ns) & (starts_ns < end_ns)])
+    return begin_ns, end_ns if len(starts_ns) <= _WHOLE_SPANS else int(starts_ns[_FIRST_SPANS])
 
 
 def _view_note(timing: Timing, window: Window) -> str:

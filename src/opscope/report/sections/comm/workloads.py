@@ -1,6 +1,5 @@
 """A workload: generated, recorded, replayed, or another tool's."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from opscope.report.sections.comm.hangs import hang_remarks, stalls_table
 from opscope.report.sections.comm.layers import layer_cards
 from opscope.report.sections.comm.times import numbers_of, split_pie, timeline
 from opscope.report.sections.origin import origin_facts
-from opscope.store.events import COMPUTE
+from opscope.report.text import command
 
 _FORMATS = {"aicb": "AICB's CSV", "simai": "SimAI's text"}
 _TIMES = {
@@ -55,6 +54,10 @@ class Workload:
         return self.manifest.get("workload") or {}
 
     @property
+    def numbers(self) -> str:
+        return str(self.manifest["numbers"]["events"])
+
+    @property
     def when(self) -> str:
         if self.step_number is None:
             return "the whole run"
@@ -86,7 +89,7 @@ def _facts(workload: Workload) -> list[tuple[str, str]]:
 
 
 def _remarks(workload: Workload, split: Split) -> Iterator[Remark]:
-    show = shlex.join(["opscope", "show", workload.path])
+    show = command("show", workload.path)
     if workload.hang:
         yield from hang_remarks(workload.hang, workload.is_live, show)
         return
@@ -97,9 +100,9 @@ def _remarks(workload: Workload, split: Split) -> Iterator[Remark]:
     yield Remark(_traffic_text(workload))
     if split.exposed_ns and not replay:
         cluster = workload.timing.cluster or "h100"
-        predict = ["opscope", "comm", "predict", workload.path, "--cluster", cluster]
+        predict = command("comm", "predict", workload.path, "--cluster", cluster)
         has_step = workload.step_number is not None
-        yield Remark(_split_text(workload, split), shlex.join(predict) if has_step else None)
+        yield Remark(_split_text(workload, split), predict if has_step else None)
 
 
 def _traffic_text(workload: Workload) -> str:
@@ -107,13 +110,12 @@ def _traffic_text(workload: Workload) -> str:
     if not sums:
         return f"{start} sends nothing in {workload.when}."
     calls, size = sum(each.calls for each in sums), sum(each.bytes for each in sums)
-    text = f"{start} makes {counted(calls, 'call')} of {size_text(size)} in {workload.when}"
+    text = f"{start} makes {counted(calls, 'call')} in {workload.when} ({workload.numbers})"
+    text += f", totalling {size_text(size)}"
     if len(sums) == 1 or not size:
         return f"{text}."
-    most = sums[0]
-    return (
-        f"{text}; {most.event.op} in {most.event.group} has {most.bytes / size:.0%} of the bytes."
-    )
+    most = sums[0].event
+    return f"{text}; {most.op} in {most.group} has {sums[0].bytes / size:.0%} of the bytes."
 
 
 def _split_text(workload: Workload, split: Split) -> str:
@@ -129,24 +131,25 @@ def _split_text(workload: Workload, split: Split) -> str:
 
 def _cards(workload: Workload, split: Split) -> Iterator[Card]:
     step, timing = workload.step, workload.timing
+    ops = [each.event.op for each in largest_first(step.by("op"))]
+    notes = [] if split.compute_ns + split.overlapped_ns else ["The step has no compute times."]
     if workload.hang:
         yield stalls_table(workload.hang)
-    ops = [each.event.op for each in largest_first(step.by("op"))]
-    if ops or (workload.whole and workload.whole.by("op")):
-        numbers = workload.manifest["numbers"]["events"]
-        title = f"Collectives of rank {workload.rank} in {workload.when} ({numbers})"
+        yield timeline(timing, ops, _ranks_note(workload))
+    if (workload.whole or step).by("op"):
+        title = f"Collectives of rank {workload.rank} in {workload.when} ({workload.numbers})"
         yield totals_table(step, workload.whole, title, _totals_note(workload))
     yield from call_charts(step) if ops else ()
-    has_compute = any(event.op == COMPUTE for event in timing.tracks[workload.rank].events)
-    has_compute &= timing.cluster is None or split.compute_ns + split.overlapped_ns > 0
-    notes = [] if has_compute else ["The workload has no compute times."]
     if split.step_ns:
         yield split_pie(timing, split, " ".join([f"Of rank {workload.rank}.", *notes]))
-    if len(timing.tracks) < workload.held_ranks:
-        notes.append(f"It has {len(timing.tracks)} of the run's {workload.held_ranks:,} ranks.")
-    if split.step_ns or workload.hang:
-        yield timeline(timing, ops, notes)
+    if split.step_ns and not workload.hang:
+        yield timeline(timing, ops, [*notes, *_ranks_note(workload)])
     yield from layer_cards(step)
+
+
+def _ranks_note(workload: Workload) -> list[str]:
+    shown, held = len(workload.timing.tracks), workload.held_ranks
+    return [f"It has {shown} of the run's {held:,} ranks."] * (shown < held)
 
 
 def _totals_note(workload: Workload) -> str:
