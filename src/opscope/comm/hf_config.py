@@ -8,6 +8,8 @@ from typing import Any
 from opscope.comm.families import FAMILIES, Family, Switch
 from opscope.comm.model import MAX_EXPERTS, MAX_LAYERS, Experts, Latent, Model
 from opscope.errors import InputError
+from opscope.inputs.document import read_document
+from opscope.inputs.hub_files import hub_file
 
 _OTHER_NAMES = {
     "hidden_size": ("n_embd", "n_embed", "d_model"),
@@ -25,8 +27,9 @@ _BY_FLAGS = "describe it with --num_layers, --hidden_size and the like instead"
 
 def model_from_config(typed: str, notify: Callable[[str], None]) -> Model:
     """`typed` is a config file, a folder with one, or a model's id."""
-    file = _locate(typed)
-    values = _read(file)
+    file, values = _read(typed)
+    if not isinstance(values, dict):
+        raise InputError(f"{file}: not a model's config, which is one JSON object")
     if "hidden_size" not in values and isinstance(values.get("text_config"), dict):
         notify(f"{typed}: only the language model (text_config) is counted")
         outer = {k: v for k, v in values.items() if k == "tie_word_embeddings"}
@@ -35,7 +38,7 @@ def model_from_config(typed: str, notify: Callable[[str], None]) -> Model:
     return _Config(values, str(file), notify).model(Path(name).name.removesuffix(".json"))
 
 
-def _locate(typed: str) -> Path:
+def _local_file(typed: str) -> Path | None:
     path = Path(typed).expanduser()
     try:
         if path.exists():
@@ -44,24 +47,18 @@ def _locate(typed: str) -> Path:
         raise InputError(f"--hf-config: {typed} cannot be read ({error.strerror})") from error
     if path.suffix == ".json" or typed.startswith(("/", ".", "~")) or typed.count("/") > 1:
         raise InputError(f"--hf-config: {typed} does not exist; check the path")
-    from opscope.inputs.hub_files import hub_file
-
-    return hub_file(typed, "config.json")
+    return None
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read(typed: str) -> tuple[Path, Any]:
+    if file := _local_file(typed):
+        return file, read_document(file).value
+    file = hub_file(typed, "config.json")
     try:
-        values = json.loads(file.read_bytes()) if 0 < file.stat().st_size < 1 << 24 else None
+        # The user cannot mend the Hub's file, so a key given twice counts as in transformers.
+        return file, json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError):
-        values = None
-    if values is None:
-        # Slower to import, but it forgives more and explains the rest.
-        from opscope.inputs.document import read_document
-
-        values = read_document(file).value
-    if not isinstance(values, dict):
-        raise InputError(f"{file}: not a model's config, which is one JSON object")
-    return values
+        return file, read_document(file).value
 
 
 class _Config:
@@ -118,6 +115,8 @@ class _Config:
             raise InputError(f'{self._place}: "{key}" is missing; add it, or {_BY_FLAGS}')
         if value is None:
             return default or 0
+        if isinstance(value, str) and value.strip().isdecimal() and len(value) < 100:
+            value = int(value)
         least, most = 0 if default == 0 else 1, _LIMITS.get(key, 1 << 40)
         if type(value) not in (int, float) or not least <= value <= most or value % 1:
             raise InputError(

@@ -9,7 +9,6 @@ from opscope.inputs.limits import MAX_JSON_BYTES, MAX_YAML_BYTES
 from opscope.inputs.positions import Keys, Position
 from opscope.inputs.text import read_text, without_fence
 from opscope.inputs.words import fold
-from opscope.inputs.yaml_document import parse_yaml
 
 
 @dataclass(frozen=True)
@@ -53,5 +52,8 @@ def read_document(file: Path, is_yaml: bool = False) -> Document:
     text = without_fence(read_text(file, MAX_YAML_BYTES if is_yaml else MAX_JSON_BYTES))
     if not text.strip():
         raise InputError(f"{file}: the file is empty; write the settings in it")
-    value, positions = parse_yaml(file, text) if is_yaml else parse_json(file, text)
-    return Document(file, value, positions)
+    if not is_yaml:
+        return Document(file, *parse_json(file, text))
+    from opscope.inputs.yaml_document import parse_yaml  # slow to import
+
+    return Document(file, *parse_yaml(file, text))

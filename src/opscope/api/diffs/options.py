@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from opscope.errors import InputError
+from opscope.inputs.words import tidy
 from opscope.ops.selector import Selector, parse_selectors
 from opscope.values.diff.precision import Declared
 from opscope.values.diff.search import Request
@@ -25,15 +26,15 @@ def request_of(names: Names, precision: Precisions, only: Selectors, ignore: Sel
 
 def read_names(file: Path) -> dict[str, str]:
     from opscope.inputs.document import read_document
+    from opscope.inputs.validation import value_at
 
     document = read_document(file)
-    example = 'write pairs, as {"name in the reference": "name in the candidate"}'
     if not isinstance(document.value, dict):
-        raise InputError(f"{document.place()}: not a name map; {example}")
-    for key, value in document.value.items():
-        if not isinstance(value, str):
-            raise InputError(f'{document.place(key)}: "{key}" is paired with {value!r}; {example}')
-    return document.value
+        raise InputError(
+            f"{document.place()}: not a name map; write pairs, as "
+            '{"name in the reference": "name in the candidate"}'
+        )
+    return {tidy(key): value_at(document, (key,), str) for key in document.value}
 
 
 def _mapping(names: object) -> Mapping[str, str]:

@@ -14,6 +14,7 @@ from opscope.inputs.words import fold
 from opscope.store.events import COMPUTE, NO_STEP, TRANSFERS, Event, ranks_in
 
 _HEAD_CHARACTERS = 20_000
+_PHASES = {fold(theirs): ours for theirs, ours in words.PHASES.items()}
 
 
 def is_aicb(text: str) -> bool:
@@ -51,7 +52,7 @@ def read_aicb(file: Path, text: str, world_size: int | None) -> Listing:
 
 def _event(row: Row, sizes: Mapping[str, int]) -> Event:
     first_word, _, path = row.stage.partition(".")
-    event = Event(row.op, path, words.PHASES.get(first_word, "forward"), row.stage)
+    event = Event(row.op, path, _PHASES.get(fold(first_word), "forward"), row.stage)
     if row.op == COMPUTE or row.group is None:
         flops = 2 * math.prod(row.gemm) if row.gemm else None
         return event._replace(kind="gemm" if row.gemm else None, gemm=row.gemm, flops=flops)

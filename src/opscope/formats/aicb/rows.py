@@ -83,7 +83,7 @@ def read_rows(table: Table, notices: list[str]) -> list[Row]:
         gemms,
         texts("stage"),
         [dst if src is None else src for src, dst in ends],
-        [text.lower() for text in texts("additional")],
+        list(map(fold, texts("additional"))),
         _numbers(table, "_elapsed_time", texts("_elapsed_time"), 0, _LARGEST // 10**6),
         counts,
     )
