@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -17,7 +18,7 @@ import pyarrow as pa
 
 from opscope.formats.ggml.profile import ProfileTables
 from opscope.formats.ggml.spool import Spool
-from opscope.messages import counted
+from opscope.messages import counted, gist
 from opscope.ops.selector import parse_selectors
 from opscope.store.manifest import read_json, write_json
 from opscope.store.naming import SPOOLS
@@ -74,6 +75,9 @@ def convert_spools(folder: Path, settings: SpoolSettings, ending: str | None) ->
             _convert(Spool(file), recording, settings, choice)
         except OSError as error:
             recording.notice(f"later rounds were lost, as writing failed ({error.strerror})")
+            recording.close("stopped")
+        except (struct.error, LookupError, ValueError, ArithmeticError) as error:
+            recording.notice(f"later rounds were lost, as {file.name} is damaged ({gist(error)})")
             recording.close("stopped")
         except KeyboardInterrupt:
             recording.notice("later rounds were lost, as Ctrl-C came while they were being written")

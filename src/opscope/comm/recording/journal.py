@@ -3,17 +3,21 @@
 A journal is a file of JSON lines: a header, and then the records below.
 """
 
+import functools
 import json
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from opscope.errors import InputError
+from opscope.messages import gist
 from opscope.store.folder import rank_file
 
 FORMAT_NAME, FORMAT_VERSION = "opscope-journal", 1
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -142,16 +146,30 @@ def read_journal(file: Path, only_header: bool = False) -> Journal | None:
             content = stream.readline() if only_header else stream.read()
         # What follows the last line break is being written, or was cut off by a kill.
         for number, line in enumerate(content.split(b"\n")[:-1], 1):  # noqa: B007
-            fields = json.loads(line)
+            fields = json.loads(line, parse_int=_whole_number)
             if journal is None:
                 journal = _begin(fields)
             else:
-                _extend(journal, _TYPES[fields.pop("type")](**fields))
+                _extend(journal, _checker(_TYPES[fields.pop("type")])(fields))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{file}:{number}: damaged ({error!r}); copy the run again") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        reason = gist(error).partition(" [type=")[0]
+        raise InputError(f"{file}:{number}: damaged ({reason}); copy the run again") from None
     return journal
+
+
+def _whole_number(text: str) -> int:
+    if not 0 <= (number := int(text)) < 2**62:
+        raise ValueError(f"{text} is out of range")
+    return number
+
+
+@functools.cache
+def _checker(kind: type[T]) -> Callable[[object], T]:
+    from pydantic import TypeAdapter  # A program that is being recorded can do without it.
+
+    return TypeAdapter(kind).validate_python
 
 
 def _begin(header: dict[str, Any]) -> Journal:
@@ -162,7 +180,7 @@ def _begin(header: dict[str, Any]) -> Journal:
             f"the journal has format version {header['format_version']}, and this opscope reads "
             f"up to {FORMAT_VERSION}; upgrade opscope"
         )
-    return Journal(header["rank"], header["world_size"], header["is_fake"], header["epoch_ns"])
+    return _checker(Journal)(header)
 
 
 def _extend(journal: Journal, record: Record) -> None:

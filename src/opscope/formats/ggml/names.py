@@ -60,8 +60,9 @@ def is_weight(name: str) -> bool:
 
 def is_llama_family(nodes: Sequence[Node]) -> bool:
     """Say whether the graph has the weights of a Llama, a Mistral or a Qwen, and no others."""
-    found = {weight for node in nodes for _, weight in _weights_of(node)}
-    return {"attn_q", "ffn_gate"} <= found <= {*_IN_BLOCK, *_OUTSIDE}
+    found = {pair for node in nodes for pair in _weights_of(node)}
+    are_known = all(weight in (_IN_BLOCK if block else _OUTSIDE) for block, weight in found)
+    return are_known and {"attn_q", "ffn_gate"} <= {weight for _, weight in found}
 
 
 def paths_of(nodes: Sequence[Node], as_llama: bool | None = None) -> list[str]:
