@@ -71,6 +71,7 @@ class Report:
 
     def click_mark(self, title, index=0):
         """Click a mark of a chart with the mouse, as plotly finds its points by position."""
+        self.page.wait_for_selector("body:not([aria-busy])")
         mark = self.card(title).locator(_MARKS).nth(index)
         mark.evaluate("mark => mark.scrollIntoView({block: 'center'})")
         box = mark.bounding_box()

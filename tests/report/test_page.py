@@ -142,3 +142,25 @@ def test_merged_spans_keep_the_time_of_each_lane_and_kind(seed, room):
     assert len(merged.start_ns) <= room
     assert totals(merged) == totals(spans)
     assert said.startswith("Aggregated: 2,000 spans")
+
+
+def test_a_tree_is_walked_by_keyboard(browse, file):
+    with browse(file) as report:
+        report.row("Tree", "layers.0").focus()
+        for key in ("ArrowRight", "ArrowDown", "Enter"):
+            report.page.keyboard.press(key)
+        assert report.selected() == "layers.0.mlp"
+        for key in ("ArrowDown", "ArrowLeft"):
+            report.page.keyboard.press(key)
+        assert "layers.1.mlp" not in [row[0] for row in report.rows("Tree")]
+
+
+def test_a_narrow_page_fits_and_no_button_leaves_it(browse, file):
+    with browse(file, width=400) as report:
+        assert report.page.evaluate("document.documentElement.scrollWidth") == 400
+        buttons = report.card("Points").locator(".modebar-btn")
+        titles = buttons.evaluate_all("all => all.map(each => each.dataset.title.split(' ')[0])")
+        assert titles == ["Zoom", "Pan", "Reset", "Download"]
+        with report.page.expect_download() as download:
+            buttons.last.dispatch_event("click")
+        assert download.value.path().read_bytes().startswith(b"\x89PNG")

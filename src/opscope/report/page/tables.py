@@ -109,5 +109,5 @@ _FORMATS: dict[Unit, Callable[[float], str]] = {
     "ns": duration_text,
     "bytes": size_text,
     "bytes/s": lambda rate: f"{size_text(rate)}/s",
-    "flop/s": lambda rate: f"{rate / 1e9:,.1f} GFLOP/s",
+    "flop/s": lambda rate: f"{size_text(rate).removesuffix('B')}FLOP/s",
 }

@@ -14,6 +14,7 @@ const UNITS = {
 const DIMMED = 0.18;
 const HEIGHT = 340;
 const MOST_TICKS = 40;
+const LEGEND_LETTERS = 26;
 
 // plotly reads a few HTML tags in every label.
 function inert(text) {
@@ -35,14 +36,19 @@ function axisOf(axis, values, letter) {
   const layout = {
     title: { text: inert(axis.title), standoff: 8 },
     automargin: true,
+    ticklabelstandoff: 4,
     gridcolor: theme.line,
     zerolinecolor: theme.line,
   };
   const unit = UNITS[axis.unit];
   if (!unit) return categoryAxis(layout, [...new Set(values)], letter);
   const sizes = values.filter((value) => value > 0);
-  const decades = Math.log10(sizes.reduce((a, b) => Math.max(a, b), 0) / sizes.reduce((a, b) => Math.min(a, b), Infinity));
+  const [least, most] = [sizes.reduce((a, b) => Math.min(a, b), Infinity), sizes.reduce((a, b) => Math.max(a, b), 0)];
+  const decades = Math.log10(most / least);
   Object.assign(layout, { type: axis.is_log ? "log" : "linear", tickformat: unit.ticks, ticksuffix: unit.suffix });
+  // Nobody should have to count zeros.
+  const smallestTick = axis.is_log ? least : values.reduce((a, b) => Math.max(a, Math.abs(b)), 0);
+  if (axis.unit === "number" && smallestTick > 0 && smallestTick < 1e-3) layout.tickformat = ".3~e";
   if (axis.is_log) layout.dtick = decades > 2.5 ? Math.ceil(decades / 8) : decades > 0.7 ? "D2" : undefined;
   else if (axis.unit === "count" && new Set(values).size <= 10) layout.tickvals = [...new Set(values)];
   const title = axis.title ? `${inert(axis.title).replaceAll("%", "&#37;")}: ` : "";
@@ -81,7 +87,24 @@ function heightFor(rows) {
   return Math.max(HEIGHT, 90 + 17 * Math.min(rows ?? 0, MOST_TICKS));
 }
 
-function chartFigure(card, lit) {
+// A legend that wraps has columns as wide as its longest entry, and takes its room from the plot.
+function legendHeight(labels, width) {
+  const widths = labels.map((label) => 45 + 7 * label.length);
+  if (widths.reduce((a, b) => a + b, 0) < width) return 0;
+  const columns = Math.max(1, Math.floor(width / Math.max(...widths)));
+  return 20 * (Math.ceil(labels.length / columns) - 1);
+}
+
+function withoutMiddle(text) {
+  const half = LEGEND_LETTERS / 2;
+  return text.length > LEGEND_LETTERS + 1 ? `${text.slice(0, half)}…${text.slice(-half)}` : text;
+}
+
+function chartFigure(card, lit, width) {
+  const labels = card.series.map((series) => series.label);
+  const short = labels.map(withoutMiddle);
+  const entries = labels.length > 3 && new Set(short).size === labels.length ? short : labels;
+  const hasLegend = labels.length > 1 && labels.length <= 12;
   const [x, y] = ["x", "y"].map((letter) => axisOf(card[letter], card.series.flatMap((series) => series[letter]), letter));
   const usualTones = { guide: "faint", star: "bad" };
   const colours = coloursOf(card.series.map((series) => series.tone ?? usualTones[series.mark]));
@@ -95,7 +118,7 @@ function chartFigure(card, lit) {
       return inert([...new Set(lines.filter(Boolean))].join("\n"));
     });
     const trace = {
-      name: inert(series.label),
+      name: inert(entries[number]),
       x: x.place(series.x),
       y: y.place(series.y),
       hovertext: text,
@@ -114,9 +137,9 @@ function chartFigure(card, lit) {
   const layout = {
     xaxis: x.layout,
     yaxis: y.layout,
-    height: heightFor(y.count),
+    height: heightFor(y.count) + (hasLegend ? legendHeight(entries, width - 100) : 0),
     barmode: card.is_stacked ? "relative" : "group",
-    showlegend: card.series.length > 1 && card.series.length <= 12,
+    showlegend: hasLegend,
   };
   return { traces, layout, nameOf: (point) => nameAt(card.series[point.curveNumber], point.pointNumber) };
 }
@@ -194,11 +217,12 @@ function pieFigure(card) {
 }
 
 function icicleFigure(card, lit) {
-  // Things of one kind share a colour, whichever layer they are in.
+  // Things of one kind share a colour, whichever layer they are in. The largest get the first ones.
   const kindOf = (node) => node.label.replace(/\d+/g, "");
-  const kinds = [...new Set(card.nodes.map(kindOf))];
+  const named = card.nodes.filter((node) => node.parent !== null && node.name);
+  const kinds = [...new Set(named.sort((a, b) => b.value - a.value).map(kindOf))];
   const colours = coloursOf(kinds.map(() => null));
-  const colourOf = (node) => (node.parent === null ? theme.muted : colours[kinds.indexOf(kindOf(node))]);
+  const colourOf = (node) => colours[kinds.indexOf(kindOf(node))] ?? theme.muted;
   // plotly draws nothing if rounding leaves children a hair above their parent.
   const own = card.nodes.map((node) => node.value);
   for (const node of card.nodes) if (node.parent !== null) own[node.parent] -= node.value;
@@ -225,6 +249,27 @@ function icicleFigure(card, lit) {
   return { traces: [trace], layout, nameOf: (point) => card.nodes[point.pointNumber]?.name };
 }
 
+// A page may have dozens of figures. They follow a selection one at a time, those in view first.
+const stale = new Map();
+
+function repaintSoon(element, paint) {
+  if (!stale.size) setTimeout(repaintNext);
+  stale.set(element, paint);
+  document.body.ariaBusy = true;
+}
+
+function repaintNext() {
+  const isInView = ([element]) => {
+    const { top, bottom } = element.getBoundingClientRect();
+    return bottom > 0 && top < innerHeight;
+  };
+  const [element, paint] = [...stale].find(isInView) ?? [...stale][0];
+  stale.delete(element);
+  if (stale.size) setTimeout(repaintNext);
+  else document.body.ariaBusy = null;
+  paint();
+}
+
 function drawChart(element, card, names) {
   const build = { Chart: chartFigure, Heat: heatFigure, Pie: pieFigure, Icicle: icicleFigure }[card.type];
   let figure;
@@ -235,7 +280,7 @@ function drawChart(element, card, names) {
     const state = [theme.isDark, ...(lit ?? [])].join(" ");
     if (state === shown) return;
     shown = state;
-    figure = build(card, lit);
+    figure = build(card, lit, element.clientWidth);
     // An icicle stays where the reader has zoomed it.
     if (card.type === "Icicle") figure.traces[0].level = element.data?.[0].level;
     const layout = {
@@ -244,14 +289,13 @@ function drawChart(element, card, names) {
       font: { color: theme.text, family: "system-ui, sans-serif", size: 12 },
       hoverlabel: { bgcolor: theme.card, bordercolor: theme.line, font: { color: theme.text }, align: "left" },
       hovermode: "closest",
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+      legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
       margin: { l: 10, r: 14, t: 24, b: 10 },
       modebar: { bgcolor: theme.card, color: theme.muted, activecolor: theme.text },
       uirevision: true,
       ...figure.layout,
     };
     const modeBarButtons = [figure.layout.xaxis ? ["zoom2d", "pan2d", "resetScale2d", "toImage"] : ["toImage"]];
-    element.dataset.lit = lit?.size ?? 0;
     Plotly.react(element, figure.traces, layout, { responsive: true, displaylogo: false, modeBarButtons });
   }
 
@@ -261,6 +305,11 @@ function drawChart(element, card, names) {
     const name = figure.nameOf(points[0]);
     setTimeout(() => select(name));
   });
-  follow(paint);
+  const countLit = () => (element.dataset.lit = spotlight(names)?.size ?? 0);
+  countLit();
+  follow(() => {
+    countLit();
+    repaintSoon(element, paint);
+  });
   painters.push(paint);
 }

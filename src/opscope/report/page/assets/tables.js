@@ -47,6 +47,17 @@ function enliven(table) {
     }
   });
 
+  // The arrows move among the rows in view, and open and close them.
+  body.addEventListener("keydown", (event) => {
+    const node = nodes.find(({ row }) => row === event.target);
+    if (!node || !event.key.startsWith("Arrow") || event.altKey) return;
+    event.preventDefault();
+    const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    const rows = [...body.querySelectorAll("tr[tabindex]:not([hidden])")];
+    if (step) rows[rows.indexOf(node.row) + step]?.focus();
+    else if (node.isOpen() === (event.key === "ArrowLeft")) node.fold?.click();
+  });
+
   follow(() => {
     const names = nodes.map((node) => node.name);
     const lit = !focus.name ? null : names.includes(focus.name) ? new Set([focus.name]) : spotlight(names);

@@ -33,7 +33,7 @@ class Timeline {
     this.label = unpacked(card.label, Uint32Array);
     this.extent = this.start.reduce((most, at, index) => Math.max(most, at + this.duration[index]), 1);
     this.laneHeight = Math.max(8, Math.min(34, Math.floor(560 / card.lanes.length)));
-    this.canvas = made("canvas", { tabIndex: 0, ariaLabel: "Timeline" });
+    this.canvas = made("canvas", { tabIndex: 0, ariaLabel: "Timeline: the arrows move it, and + and - zoom" });
     this.tip = made("div", { className: "tip", hidden: true });
     this.swatches = card.kinds.map(() => made("i"));
     element.append(this.legend(), this.canvas, this.tip);
@@ -73,7 +73,7 @@ class Timeline {
       if (drag.hasMoved) this.show(drag.from + shift, drag.to + shift);
     };
     canvas.onpointerup = (event) => {
-      if (drag && !drag.hasMoved) select(this.card.labels[this.label[this.spanAt(event)]]?.[1]);
+      if (drag && !drag.hasMoved && event.button === 0) select(this.card.labels[this.label[this.spanAt(event)]]?.[1]);
       drag = null;
     };
     canvas.onpointercancel = () => (drag = null);
@@ -84,7 +84,8 @@ class Timeline {
       event.preventDefault();
       this.zoom(2 ** Math.max(-1, Math.min(1, event.deltaY / 200)), this.instantAt(event));
     };
-    canvas.onkeydown = ({ key }) => {
+    canvas.onkeydown = ({ key, ctrlKey, metaKey }) => {
+      if (ctrlKey || metaKey) return;
       const shift = ({ ArrowLeft: -0.2, ArrowRight: 0.2 }[key] ?? 0) * (this.to - this.from);
       this.show(this.from + shift, this.to + shift);
       this.zoom({ "+": 0.5, "=": 0.5, "-": 2 }[key] ?? 1);
@@ -139,7 +140,7 @@ class Timeline {
     const pen = canvas.getContext("2d");
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { font: "12px system-ui, sans-serif", textBaseline: "middle", fillStyle: theme.text });
-    this.gutter = 12 + Math.min(220, Math.max(0, ...card.lanes.map((lane) => pen.measureText(lane).width)));
+    this.gutter = 12 + Math.min(220, width / 3, Math.max(0, ...card.lanes.map((lane) => pen.measureText(lane).width)));
     this.pixelsPerNs = (width - this.gutter) / (this.to - this.from);
     const every = Math.ceil(13 / laneHeight);
     card.lanes.forEach((lane, index) => {
