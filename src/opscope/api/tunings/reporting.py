@@ -1,6 +1,7 @@
 """A tuned model's folder, or an unfinished search, as a section of the page."""
 
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opscope.api.reports.saved import parsed
@@ -18,6 +19,7 @@ class _Tuned:
     created: str
     command: list[str]
     hardware: dict[str, object]
+    source: str | None
 
 
 @dataclass(frozen=True)
@@ -33,4 +35,10 @@ def section_of_tuning(path: Path) -> Section:
         content = files.read_versioned(file, *files.JOURNAL_FORMAT, fix)
         return search_section(short_path(folder), parsed(_Search, content, file, fix).so_far)
     saved = parsed(_Tuned, files.read_manifest(folder), folder / files.MANIFEST, files.DAMAGED)
-    return tuning_section(saved.report, short_path(folder), origin_facts(vars(saved)))
+    section = tuning_section(saved.report)
+    title, (answer, *others) = short_path(folder), section.remarks
+    # Only a Hugging Face model can be loaded by a command.
+    if saved.source is not None:
+        answer = replace(answer, command=shlex.join(["opscope", "bench", title]))
+    facts = [*section.facts, *origin_facts(vars(saved))]
+    return replace(section, title=title, remarks=[answer, *others], facts=facts)

@@ -33,7 +33,7 @@ def trials_chart(search: SoFar, speed_up: float | None) -> Chart:
         note += f" {lost} of the trials gave no finite score, and have no point."
     return Chart(
         title="Accuracy against speed",
-        note=f"A point is a trial; below the goal's line is within it. {note}",
+        note=f"A point is a trial, on the search's rows; the goal is to be under the line. {note}",
         x=x_axis,
         y=Axis(f"loss ({search.metric})", "share" if search.goal.relative else "number", is_log),
         series=series,

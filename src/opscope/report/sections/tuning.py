@@ -1,6 +1,5 @@
 """A tuning: what it gained and lost, the plan that it chose, and the ops before and after."""
 
-import shlex
 from collections.abc import Iterator, Sequence
 
 from opscope.messages import counted, size_text
@@ -37,22 +36,16 @@ _PLAN_COLUMNS = (
 )
 
 
-def tuning_section(
-    outcome: Outcome, folder: str | None = None, origin: Sequence[tuple[str, str]] = ()
-) -> Section:
-    """`folder` is where it is saved, if it is."""
+def tuning_section(outcome: Outcome) -> Section:
     overall, speed = outcome.evidence.overall, outcome.speed
-    command = None if folder is None else shlex.join(["opscope", "bench", folder])
     is_doubted = outcome.evidence.verdict == "contradicted"
     sizes = map(size_text, (outcome.fp32_bytes, outcome.tuned_bytes))
     times = " → ".join(map(duration_text, (speed.before_ns, speed.after_ns)))
     return Section(
         kind="tuning",
-        title=folder or outcome.name,
+        title=outcome.name,
         remarks=[
-            Remark(
-                f"{text.headline(outcome)}.", command, tone="good" if outcome.met_goal else "bad"
-            ),
+            Remark(f"{text.headline(outcome)}.", tone="good" if outcome.met_goal else "bad"),
             Remark(" ".join(text.evidence_lines(outcome)), tone="warn" if is_doubted else None),
         ],
         facts=[
@@ -60,7 +53,6 @@ def tuning_section(
             (f"Score ({outcome.metric})", f"{number(overall.baseline)} → {number(overall.score)}"),
             ("Time", f"{times} for {text.what_was_timed(speed)}"),
             ("Size", " → ".join(sizes)),
-            *origin,
         ],
         cards=_cards(outcome),
         notices=[*text.search_lines(outcome), *text.exceptions(outcome)],
