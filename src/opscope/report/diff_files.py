@@ -5,12 +5,13 @@ import dataclasses
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opscope.errors import InputError
-from opscope.messages import gist
+from opscope.messages import gist, printable
 from opscope.report.diffs import Diff, describe_diff
 from opscope.report.plain import plain
 from opscope.values.diff.outcome import Row
@@ -22,6 +23,8 @@ _NAME, _VERSION = "opscope-diff", 1
 _FORMAT = {"format": _NAME, "format_version": _VERSION}
 AGAIN = "run the diff again"
 _ANSWER = "diff.json"
+# Where the decimal mark is a comma, a spreadsheet starts a cell after each ";", quoted or not.
+_FORMULA_START = re.compile(r'(?:^|(?<=;))(?=[ "]*[=+@\-\uff1d\uff0b\uff20\uff0d])')
 Out = str | os.PathLike[str] | None
 
 
@@ -111,6 +114,4 @@ def _files(out: Out) -> list[Path]:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell
+    return _FORMULA_START.sub("'", printable(cell)) if isinstance(cell, str) else cell

@@ -155,7 +155,6 @@ def _on_log_scale(chart: Chart) -> Chart:
         for index, each in enumerate(series):
             fitted = [v if v is None else min(max(v, low), high) for v in getattr(each, letter)]
             series[index] = replace(each, **{letter: fitted})  # type: ignore[arg-type]
-        title = getattr(chart, letter).title
-        notes += [f"No {title} at all is drawn as {low:g}."] * any(v < low for v in values)
-        notes += [f"NaN or Inf on one side is drawn as {high:g}."] * any(v > high for v in values)
+        notes += [f"Zero is drawn at {letter} = {low:g}."] * any(v < low for v in values)
+        notes += [f"A NaN or Inf is drawn at {letter} = {high:g}."] * any(v > high for v in values)
     return replace(chart, series=series, note=" ".join(dict.fromkeys(notes)).strip())

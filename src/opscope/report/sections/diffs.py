@@ -10,7 +10,7 @@ from opscope.report.text import command
 from opscope.values.diff.outcome import Outcome
 
 _RANKED_ROWS, _UNMATCHED_ROWS = 100, 200
-_TONES: dict[str, Tone] = {"fault": "bad", "differs": "warn", "open": "warn"}
+_TONES: dict[str, Tone] = {"fault": "bad", "differs": "warn"}
 _RERUNS = {"model": "by rerunning the reference", "kernels": "by rerunning its kernels"}
 _ERRORS = {
     "own_error": Column("own", "share", "The candidate against the rerun"),
@@ -19,7 +19,7 @@ _ERRORS = {
     "error": Column("total", "share", "The candidate against the reference"),
 }
 _METRICS = {
-    "cosine": Column("cosine"),
+    "euclidean_distance": Column("distance"),
     "max_absolute_error": Column("max abs"),
     "within_0_001": Column("<0.001", "share", "Elements with a smaller relative error"),
 }
@@ -71,7 +71,7 @@ def _tree(outcome: Outcome, ops: list[Op]) -> Table:
     for op in ops:
         place, depth, label = op.branch
         cells = [label, op.type, op.status, op.worst.tensor]
-        tone = "bad" if op.is_finding else "warn" if op.status in ("fault", "open") else None
+        tone = "bad" if op.is_finding else "warn" if op.status == "fault" else None
         numbers = [*(getattr(op.worst, key) for key in errors), op.worst.round]
         rows.append(Row([*cells, *numbers], place.name, depth, tone))
     note = "Each op's most suspect tensor, of any call and round. Errors are relative, in L2."

@@ -1,6 +1,7 @@
 """A run of --until-nan: the origin, its tensors, and how magnitudes grew on the way."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -25,7 +26,10 @@ def nan_remarks(outcome: Outcome, run: str) -> list[Remark]:
         return [Remark(render_outcome(outcome)[0], tone="good" if outcome.is_complete else "warn")]
     headline, *details = (line.strip() for line in render_origin(origin))
     look = text.command("show", run, "--only", origin.name) if origin.tensors else None
-    remarks = [Remark(f"{headline}.", look, origin.name, "bad"), Remark(f"{'; '.join(details)}.")]
+    remarks = [
+        Remark(f"{headline}.", look, origin.name, "bad"),
+        Remark(f"Where: {'; '.join(details)}."),
+    ]
     if outcome.others:
         remarks.append(Remark(f"Other ranks: {', '.join(outcome.others[:8])}."))
     if origin.tensors:
@@ -44,7 +48,7 @@ def nan_cards(outcome: Outcome, peaks: pa.Table) -> Iterator[Card]:
             x=Axis("round", "count"),
             y=_PEAK,
             series=[
-                Series(f"{trend.op} {trend.role}s", rounds, trend.peaks, names=trend.op)
+                Series(f"{trend.role}s of {trend.op}", rounds, trend.peaks, names=trend.op)
                 for trend in outcome.growth
             ],
             is_wide=True,
@@ -53,7 +57,9 @@ def nan_cards(outcome: Outcome, peaks: pa.Table) -> Iterator[Card]:
         if len(table := of_phase(peaks, phase)):
             grid = grid_of(table, pc.unique(table["path"]).to_pylist(), "round", "output_peak")
             note = "The most that any kernel of the layer wrote. Only some earlier rounds are kept."
-            yield grid.heat(f"{noun} by layer and round", _PEAK, note)
+            # To scale, the last rounds of a long run would be too narrow to see.
+            heat = grid.heat(f"{noun} by layer and round", _PEAK, note)
+            yield replace(heat, x=Axis("round", "text"))
 
 
 def _tensors(origin: Origin) -> Table:

@@ -13,7 +13,10 @@ from opscope.values.digest import Digest
 
 _MOST_LAYERS = 1000
 _NOUNS = {"forward": "Values", "backward": "Gradients"}
-_TENSORS = {"forward": "each layer's first output", "backward": "the gradient of that output"}
+_TENSORS = {
+    "forward": "each layer's first output",
+    "backward": "the gradient of each layer's first output",
+}
 _PEAK = "largest magnitude"
 
 
@@ -42,7 +45,7 @@ def _by_depth(phase: str, table: pa.Table, layers: Sequence[str]) -> Chart:
     wanted = [("peak", "max"), ("rms", "mean"), ("strays", "sum")]
     found = {row["path"]: row for row in table.group_by("path").aggregate(wanted).to_pylist()}
     rows = [found[path] for path in layers if path in found]
-    note = f"Of {_TENSORS[phase]}, over all rounds and ranks."
+    note = f"Of {_TENSORS[phase]}, over all rounds and ranks; the RMS is their mean."
     if (stride := -(-len(rows) // _MOST_LAYERS)) > 1:
         note += f" Aggregated: one layer in {stride} is drawn."
     rows = rows[::stride]

@@ -15,13 +15,13 @@ _COLUMNS = (
     Column("min"),
     Column("max"),
     Column("mean"),
-    Column("RMS", help="The root of the mean square", has_bars=True),
+    Column("RMS", help="The root of the mean square"),
     Column("NaN", "count", "In all of its outputs"),
     Column("Inf", "count", "In all of its outputs; -inf is usually a mask"),
     Column("calls", "count"),
 )
 _GRADIENT_COLUMNS = (
-    Column("grad RMS", help="Of the gradient of this tensor", has_bars=True),
+    Column("grad RMS", help="Of the gradient of this tensor"),
     Column("grad max", help="The gradient's largest magnitude"),
     Column("grad NaN/Inf", "count"),
 )
