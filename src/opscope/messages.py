@@ -1,6 +1,7 @@
 """One-line messages on stderr, where they cannot mix with a program's results."""
 
 import contextlib
+import shlex
 import sys
 
 _GIST_CHARACTERS = 240
@@ -9,6 +10,22 @@ _GIST_CHARACTERS = 240
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a model or file cannot drive the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shell_line(*words: str) -> str:
+    """Write a command that is safe to print, and gives these very words when it is pasted."""
+    return " ".join(shlex.quote(word) if word.isprintable() else _escaped(word) for word in words)
+
+
+def _escaped(word: str) -> str:
+    def spelt(character: str) -> str:
+        if character.isprintable() and character not in "\\'":
+            return character
+        # A file's name that is not UTF-8 has such a surrogate for each stray byte.
+        errors = "surrogateescape" if "\udc80" <= character <= "\udcff" else "replace"
+        return "".join(f"\\{byte:03o}" for byte in character.encode(errors=errors))
+
+    return f"$'{''.join(map(spelt, word))}'"
 
 
 def say(text: str) -> None:

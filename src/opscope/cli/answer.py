@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from opscope.errors import InputError
-from opscope.messages import say
+from opscope.messages import printable, say
 from opscope.report.plain import plain
 from opscope.store.launch import current_launch
 
@@ -36,7 +36,9 @@ class Answer:
 
     def give(self, data: dict[str, Any], lines: Iterable[str], exit_code: int = 0) -> None:
         stream = self._json_stream or sys.stdout
-        text = json.dumps(plain(data)) if self._json_stream else "\n".join(lines)
+        # Whatever a renderer overlooks, no name gets to drive the terminal.
+        shown = (printable(part) for line in lines for part in line.split("\n"))
+        text = json.dumps(plain(data)) if self._json_stream else "\n".join(shown)
         if text:
             print(text.encode(stream.encoding, "replace").decode(stream.encoding), file=stream)
             stream.flush()

@@ -1,5 +1,6 @@
 """Another tool's workload file as a run. Such a file lists rank 0's events, and sizes of groups."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -64,6 +65,11 @@ def world_around(assumed: int | None, replica_size: int) -> int | None:
     Otherwise it has two replicas, so that data parallelism still sends something.
     """
     return assumed and (2 * replica_size if assumed % replica_size else assumed)
+
+
+def bare_word(name: str, also: str = "") -> str:
+    """Neither format has quoting, and a spreadsheet would run what starts like a formula."""
+    return re.sub(rf"^[=+@-]|[^\w.+@=/#{also}-]", "_", name)
 
 
 class ListedWorkload(RunFolder):

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from opscope.messages import printable
+
 _PATIENCE_S = 0.5
 
 
@@ -22,17 +24,24 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
     def update(share: float, doing: str) -> None:
         nonlocal bar
         if bar is None and time.monotonic() - start_s > _PATIENCE_S:
-            from rich.console import Console
-            from rich.progress import Progress
-
-            bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-            bar.add_task(doing, total=1.0)
-            bar.start()
+            bar = _started_bar()
         if bar is not None:
-            bar.update(bar.task_ids[0], completed=share, description=doing)
+            bar.update(bar.task_ids[0], completed=share, description=printable(doing))
 
     try:
         yield update
     finally:
         if bar is not None:
             bar.stop()
+
+
+def _started_bar() -> Any:
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    # What is being done may hold a name with brackets, which rich would take for markup.
+    columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:]
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task("", total=1.0)
+    bar.start()
+    return bar

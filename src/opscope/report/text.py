@@ -1,13 +1,12 @@
 """Numbers and tables as plain text. Nothing is cut short: names are there to be pasted."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.cells import cell_len
 
-from opscope.messages import printable
+from opscope.messages import printable, shell_line
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left_columns: int) -> list[str]:
@@ -42,12 +41,13 @@ def duration(duration_ns: float) -> str:
 
 
 def short_path(path: Path) -> str:
-    return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+    text = os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
+    return f"./{text}" if text.startswith("-") else text  # or a command would take it for a flag
 
 
 def command(*words: str) -> str:
-    return shlex.join(["opscope", *words])
+    return shell_line("opscope", *words)
 
 
 def next_command(*words: str) -> str:
-    return printable(f"Next: {command(*words)}")
+    return f"Next: {command(*words)}"

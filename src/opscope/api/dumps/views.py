@@ -7,7 +7,7 @@ from opscope.messages import say
 from opscope.ops.selector import Selector
 from opscope.report.dumps import render_listing
 from opscope.report.nans import render_outcome
-from opscope.report.text import next_command
+from opscope.report.text import next_command, short_path
 from opscope.store.run import RunFolder
 from opscope.values.listing import list_tensors
 from opscope.values.nan.outcome import outcome_of
@@ -21,8 +21,9 @@ def view_of_values(store: RunFolder, only: Sequence[Selector], limit: int) -> Vi
     if outcome is not None:
         return vars(outcome), list(render_outcome(outcome))
     lines = render_listing(listing) if listing.rows else ["This run holds no outputs."]
+    folder = short_path(store.folder)
     if only:
-        lines.append(next_command("export", str(store.folder), "--format", "atb"))
+        lines.append(next_command("export", folder, "--format", "atb"))
     elif listing.rows:
-        lines.append(next_command("show", str(store.folder), "--only", listing.rows[-1]["op"]))
+        lines.append(next_command("show", folder, "--only", listing.rows[-1]["op"]))
     return vars(listing) | {"notices": store.notices()}, lines

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opscope.formats.aicb import words
+from opscope.formats.listed import bare_word
 from opscope.store.events import COMPUTE, NO_STEP, TRANSFERS, Event, group_size, ranks_in, taken_ns
 
 
@@ -122,5 +123,4 @@ def _group(event: Event) -> str:
 def _stage(event: Event, keeps_stages: bool) -> str:
     phase = "init" if event.step <= NO_STEP else _PHASES.get(event.phase, "forward")
     stage = (event.name or "") if keeps_stages else ".".join(filter(None, (phase, event.path)))
-    # The format has no quoting, and a spreadsheet would run what starts like a formula.
-    return re.sub(r"^[=+@-]|[^\w.+@=/#:-]", "_", stage)
+    return bare_word(stage, also=":")

@@ -1,12 +1,12 @@
 """Writes one step of one rank as SimAI's workload text, and says what would not fit."""
 
 import itertools
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from opscope.formats.listed import bare_word
 from opscope.formats.simai import FILLER_NS, FORWARD, INPUT_GRADIENT, OPS, POLICY, WEIGHT_GRADIENT
 from opscope.messages import counted, size_text
 from opscope.store.events import COMPUTE, TRANSFERS, Event, group_size, layer_of, taken_ns
@@ -97,7 +97,7 @@ class SimaiText:
         yield str(len(self.rows))
         for name, row in self.rows:
             cells = (cell._replace(duration_ns=cell.duration_ns or FILLER_NS) for cell in row)
-            word = re.sub(r"^[=+@-]|[^\w.+@=/#-]", "_", name) or "model"
+            word = bare_word(name) or "model"
             yield "\t".join(map(str, [word, -1, *itertools.chain(*cells), _UPDATE_NS]))
 
     def notes(self) -> list[str]:
