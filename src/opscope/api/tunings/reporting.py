@@ -1,6 +1,5 @@
 """A tuned model's folder, or an unfinished search, as a section of the page."""
 
-import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from opscope.api.reports.saved import parsed
 from opscope.report.page.cards import Section
 from opscope.report.sections.origin import origin_facts
 from opscope.report.sections.tuning import search_section, tuning_section
-from opscope.report.text import short_path
+from opscope.report.text import command, short_path
 from opscope.tuning import folder as files
 from opscope.tuning.outcome import Outcome, SoFar
 
@@ -39,6 +38,6 @@ def section_of_tuning(path: Path) -> Section:
     title, (answer, *others) = short_path(folder), section.remarks
     # Only a Hugging Face model can be loaded by a command.
     if saved.source is not None:
-        answer = replace(answer, command=shlex.join(["opscope", "bench", title]))
+        answer = replace(answer, command=command("bench", title))
     facts = [*section.facts, *origin_facts(vars(saved))]
     return replace(section, title=title, remarks=[answer, *others], facts=facts)

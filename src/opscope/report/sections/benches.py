@@ -1,6 +1,5 @@
 """Throughput and latency: of each split of one machine, and of one machine against another."""
 
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -9,6 +8,7 @@ from pydantic import BaseModel, Field
 from opscope.report import benches as text
 from opscope.report.page.cards import Axis, Chart, Column, Remark, Row, Section, Series, Table
 from opscope.report.sections.origin import origin_facts
+from opscope.report.text import command
 from opscope.tuning.bench.results import Machine, Measurement, Results
 
 _NS_PER_MS = 1e6
@@ -36,7 +36,7 @@ class Compared(BaseModel):
 
 def bench_section(title: str, results: Results) -> Section:
     top = text.fastest(results)
-    profile = shlex.join(["opscope", "profile", "--model", results.model])
+    profile = command("profile", "--model", results.model)
     return Section(
         kind="bench",
         title=title,

@@ -1,6 +1,5 @@
 """What got faster or slower between two profiles."""
 
-import shlex
 from collections.abc import Iterator
 
 from opscope.ops.identity import path_name
@@ -18,7 +17,7 @@ from opscope.report.page.cards import (
 )
 from opscope.report.profile_diffs import ProfileDiff, headline
 from opscope.report.profiles import NOUNS
-from opscope.report.text import short_path
+from opscope.report.text import command, short_path
 from opscope.timing.changes import Change, SectionChanges
 
 _MOST_BARS, _MOST_ROWS = 20, 300
@@ -31,8 +30,8 @@ def changes_section(found: ProfileDiff) -> Section:
     remarks = [Remark(headline(part), tone=_TONES.get(part.total.verdict)) for part in parts]
     if found.culprit is not None:
         name = path_name(found.culprit)
-        command = shlex.join(["opscope", "show", candidate, "--by", "op", "--only", f"{name}/*"])
-        remarks.append(Remark(f"The op that lost the most time is in {name}.", command, name))
+        show = command("show", candidate, "--by", "op", "--only", f"{name}/*")
+        remarks.append(Remark(f"The op that lost the most time is in {name}.", show, name))
     return Section(
         kind="diff",
         title=f"{short_path(found.reference)} against {candidate}",

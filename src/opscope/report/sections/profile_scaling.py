@@ -1,12 +1,11 @@
 """A sweep of thread counts: how much faster each part got, and which layers held it back."""
 
-import shlex
 from collections.abc import Iterator
 
 from opscope.report.page.cards import Axis, Chart, Remark, Series
 from opscope.report.page.tables import duration_text
 from opscope.report.profile_scaling import REASONS, headline
-from opscope.report.text import short_path
+from opscope.report.text import command, short_path
 from opscope.timing.scaling import Scaling, SectionScaling
 
 _MOST_LAYERS = 14
@@ -20,7 +19,7 @@ def scaling_remarks(scaling: Scaling) -> Iterator[Remark]:
         why = f" The largest loss: {REASONS.get(reason, reason)}." if reason else ""
         yield Remark(
             headline(part) + why,
-            shlex.join(["opscope", "show", short_path(scaling.folder)]),
+            command("show", short_path(scaling.folder)),
             tone="warn" if part.speed_up < part.ideal_speed_up * _POOR else None,
         )
 

@@ -1,6 +1,5 @@
 """A profile: where the time of a round goes, and what the threads did meanwhile."""
 
-import shlex
 from collections.abc import Iterator
 
 from opscope.messages import counted
@@ -11,7 +10,7 @@ from opscope.report.sections.origin import origin_facts
 from opscope.report.sections.profile_layers import layer_icicle, layer_table, roofline
 from opscope.report.sections.profile_scaling import scaling_cards, scaling_remarks
 from opscope.report.sections.profile_threads import thread_bars, timeline
-from opscope.report.text import short_path
+from opscope.report.text import command, short_path
 from opscope.timing.scaling import Scaling
 from opscope.timing.sections import Profile
 from opscope.timing.summary import SectionSummary, Summary
@@ -30,7 +29,7 @@ def profile_section(profile: Profile, summary: Summary, scaling: Scaling | None)
             kind="profile", title=title, remarks=remarks, facts=facts, notices=summary.notices
         )
     main = summary.main_section()
-    show = ["opscope", "show", title, *(["--threads", str(main.threads)] if scaling else [])]
+    show = ["show", title, *(["--threads", str(main.threads)] if scaling else [])]
     notices = [*text.notes_on(summary, main), *(scaling.notices if scaling else [_NO_SWEEP])]
     sentences = (f"{n[0].upper()}{n[1:]}".removesuffix(".") + "." for n in notices)
     return Section(
@@ -48,8 +47,8 @@ def _answer(summary: Summary, show: list[str]) -> Iterator[Remark]:
     speed, slowest, *split = text.headline(main, summary)
     layer = main.by["layer"][0].name
     only = f"{layer}/*" if layer == ROOT_NAME else layer
-    yield Remark(" ".join([speed, *split]), shlex.join([*show, "--by", "thread"]))
-    yield Remark(slowest, shlex.join([*show, "--by", "op", "--only", only]), layer)
+    yield Remark(" ".join([speed, *split]), command(*show, "--by", "thread"))
+    yield Remark(slowest, command(*show, "--by", "op", "--only", only), layer)
 
 
 def _fact(part: SectionSummary) -> tuple[str, str]:
