@@ -99,6 +99,8 @@ class Heat(_Card):
     # Row by row, with the unit and the scale of `colour`.
     values: Sequence[Sequence[float | None]]
     colour: Axis
+    # The ends of the scale, for maps that should compare. Without them it fits the values.
+    ends: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,7 +87,7 @@ def _cell(cell: Cell, column: Column, peak: float) -> DrawnCell:
     if not math.isfinite(cell):
         return DrawnCell(str(cell), is_number)
     text = _FORMATS.get(column.unit, "{:.4g}".format)(cell)
-    return DrawnCell(text, is_number, cell, round(100 * abs(cell) / peak) if peak else None)
+    return DrawnCell(text, is_number, cell, round(abs(cell) / peak * 100) if peak else None)
 
 
 def duration_text(duration_ns: float) -> str:

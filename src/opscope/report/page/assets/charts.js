@@ -66,6 +66,7 @@ function categoryAxis(layout, labels, letter) {
     tickvals,
     ticktext: tickvals.map((index) => inert(short[index])),
     range: letter === "y" ? ends.reverse() : ends,
+    ticklabeloverflow: "allow",
     showgrid: false,
     zeroline: false,
   });
@@ -168,20 +169,22 @@ function heatFigure(card, lit) {
   const { unit, is_log: isLog } = card.colour;
   const values = card.values.map((row) => scaled(row, unit));
   // On a log scale, zero takes the colour of the least.
-  const least = values.flat().reduce((a, b) => (b > 0 ? Math.min(a, b) : a), Infinity);
+  const least = card.ends?.[0] ?? values.flat().reduce((a, b) => (b > 0 ? Math.min(a, b) : a), Infinity);
   const colorbar = { title: { text: inert(card.colour.title), side: "right" }, thickness: 12, outlinewidth: 0 };
   const hasLog = isLog && least < Infinity;
   const z = hasLog ? values.map((row) => row.map((v) => (v === null ? null : Math.log10(Math.max(v, least))))) : values;
   const tick = (power) => (unit === "share" ? `${Number(`1e${power + 2}`)}%` : `1e${power}${UNITS[unit].suffix ?? ""}`);
-  const powers = Array.from({ length: 81 }, (_, index) => index - 40);
-  const most = z.flat().reduce((a, b) => (b === null ? a : Math.max(a, b)), -Infinity);
+  const most = card.ends?.[1] ?? values.flat().reduce((a, b) => Math.max(a, b), 0);
+  const [low, high] = [Math.floor(Math.log10(least)), Math.ceil(Math.log10(most))];
+  const every = Math.ceil((high - low + 1) / 8);
+  const powers = Array.from({ length: 9 }, (_, index) => low + index * every);
   const trace = {
     type: "heatmap",
     x: x.place(card.columns),
     y: y.place(card.rows),
     z,
-    zmin: hasLog ? Math.floor(Math.log10(least)) : Math.min(0, values.flat().reduce((a, b) => Math.min(a, b), 0)),
-    zmax: hasLog ? Math.floor(most) + 1 : most > 0 ? most : 1,
+    zmin: hasLog ? low : Math.min(0, values.flat().reduce((a, b) => Math.min(a, b), 0)),
+    zmax: hasLog ? Math.max(high, low + 1) : most > 0 ? most : 1,
     customdata: values,
     hovertext: card.rows.map((row) => card.columns.map((column) => inert(x.count ? `${row}\n${column}` : row))),
     hovertemplate: ["%{hovertext}", x.hover, hoverOf("customdata", unit)].filter(Boolean).join("<br>") + "<extra></extra>",
