@@ -10,6 +10,7 @@ import torch
 from faults import recorded, scaled, twin
 from models import TOKENS, toy
 from ruled import logging, rules_file
+from sections import Seen
 from torch import nn
 
 import opscope
@@ -62,6 +63,19 @@ def test_bad_input_gets_one_message_and_no_page(cli, tmp_path, words, said):
     (message,) = cli("report", *words, code=2).stderr.splitlines()
     assert said in message
     assert sorted(path.name for path in tmp_path.iterdir()) == ["damaged", "diff.json", "empty"]
+
+
+def test_what_a_diff_printed_its_table_and_its_page_say_what_to_give(cli, tmp_path):
+    (tmp_path / "printed.json").write_text(cli("diff", DUMP, DUMP, "--json").stdout)
+    for name in ("table.csv", "page.html"):
+        opscope.diff(DUMP, DUMP, out=tmp_path / name)
+    for name, fix in {
+        "printed.json": "-o diff.json",
+        "table.csv": "-o diff.json",
+        "page.html": "after -o",
+    }.items():
+        with pytest.raises(opscope.InputError, match=fix):
+            Seen(tmp_path / name)
 
 
 def test_two_runs_of_one_model_point_to_their_diff(cli, tmp_path):

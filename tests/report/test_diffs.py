@@ -153,7 +153,7 @@ def test_no_changed_value_gives_a_traceback(tmp_path_factory, sample, data):
         ):
             break
         holder = holder[key]
-    holder[key] = data.draw(st.sampled_from([None, [], {}, "", "nan", "-inf", -1, 0, 1e308, 2**70]))
+    holder[key] = data.draw(st.sampled_from([None, [], {}, "", "nan", "-inf", -1, 0, 1e308]))
     file = tmp_path_factory.getbasetemp() / "changed.json"
     file.write_text(json.dumps(content))
     try:

@@ -84,11 +84,17 @@ def test_the_first_nan_is_marked_and_selects_its_layer_everywhere(cli, browse, o
 
 @pytest.mark.parametrize(
     ("only", "layers"),
-    [("*.up", ["blocks.0.up", "blocks.1.up"]), (".", ["."]), ("head/aten.mm", ["head"])],
+    [("*.up", ["blocks.0.up", "blocks.1.up"]), ("head/*,blocks.0/*", ["blocks.0", "head"])],
 )
 def test_a_filtered_dump_is_drawn_by_what_it_has(out, only, layers):
     recorded(out, toy(), TOKENS, settings={"only": only})
     assert list(Seen(out).series("Values by depth", "RMS")) == layers
+
+
+def test_the_first_nan_is_that_of_the_earliest_round_on_any_rank(tmp_path):
+    bad = np.full(2, np.nan)
+    np.savez(tmp_path / "ranks.npz", **{"a@round=5@rank=0": bad, "b@round=2@rank=1": bad})
+    assert "+Inf is b@round=2@rank=1" in Seen(tmp_path / "ranks.npz").said
 
 
 def test_an_empty_run_and_a_killed_one_say_so(out, tmp_path):

@@ -74,13 +74,14 @@ def digest_of(store: RunFolder) -> Digest:
         units = units_from(store.rank_record(rank)["model"]) | units
     layers, has_modules, rounds = _outline(store, units)
     sums = _measured(schema_of("tensors", _COLUMNS).empty_table())
-    history, firsts, tensors = [_history(sums, layers, has_modules)], [], 0
+    history, tensors = [_history(sums, layers, has_modules)], 0
+    firsts: list[OpId] = []
     for rows in map(_measured, _chunks(store, _COLUMNS)):
         tensors += len(rows)
         sums = _folded(pa.concat_tables([sums, rows]))
         history.append(_history(rows, layers, has_modules))
         is_stray = pc.and_(pc.greater(rows["strays"], 0), pc.equal(rows["role"], "output"))
-        firsts += map(op_id, rows.filter(is_stray).slice(0, 1).to_pylist())
+        firsts += map(op_id, rows.filter(is_stray).sort_by("round")[:1].to_pylist())
     extremes = sums.select(OpId._fields).to_pylist()
     last_rank = OpId("", rank=max(store.ranks(), default=0))
     return Digest(

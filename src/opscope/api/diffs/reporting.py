@@ -22,7 +22,7 @@ _OF_KINDS = {
 }
 # What only the search needed, and what an early file lacks.
 _UNSAVED = {"candidate_has_values": False, "unsettled_round": None}
-_UNSAVED_EARLY = {"modules": [], "output_errors": {}}
+_UNSAVED_EARLY: dict[str, Any] = {"modules": [], "output_errors": {}}
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,10 @@ def _section_of_watch(store: RunFolder, outcome: Outcome) -> Section:
 
 
 def _facts(store: RunFolder, **counts: int) -> list[tuple[str, str]]:
-    model = store.manifest["model"]
+    model, source = store.manifest["model"], store.manifest.get("source_format", "")
     facts = {
-        "Model": model[0]["type"] if model else "",
-        "Format": store.manifest.get("source_format", ""),
+        "Model": model[0]["type"] if model and not source else "",
+        "Format": source,
         **{label: f"{count:,}" for label, count in counts.items()},
         "Ranks": f"{len(store.ranks()):,}" if len(store.ranks()) > 1 else "",
     }

@@ -1,10 +1,13 @@
 """What a path holds, as a section of the page."""
 
+import contextlib
+import re
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
 from opscope.api.runs import kind_of, open_store
+from opscope.errors import InputError
 from opscope.report.page.cards import Section
 from opscope.store.run import RunFolder
 
@@ -25,16 +28,35 @@ _OF_RESULTS = {
     "tuning": ("tunings.reporting", "section_of_tuning"),
     "bench": ("benches.reporting", "section_of_bench"),
 }
+# What opscope writes that a report cannot be made from, by how it starts.
+_SAVE = "save the diff with `-o diff.json`, and give that"
+_LOOKALIKES = {
+    rb'\{("kind": "\w+", )?"(verdict|reference)"': f"this is what `diff --json` printed; {_SAVE}",
+    rb"name,path,kernel,phase,": f"a diff's table, without its verdict; {_SAVE}",
+    rb"<!doctype html>": "a page already; give the runs, and name the page after -o",
+}
 
 
 def section_of_path(path: Path) -> Section:
     if (kind := kind_of(path)) in _OF_RESULTS:
         return _function(*_OF_RESULTS[kind])(path)
+    if kind == "dump":
+        _refuse_lookalike(path)
     return section_of_run(open_store(path))
 
 
 def section_of_run(store: RunFolder) -> Section:
     return _function(*_OF_RUNS.get(str(store.manifest.get("kind")), _OF_RUNS["dump"]))(store)
+
+
+def _refuse_lookalike(path: Path) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as stream:
+                start = stream.read(100)
+            for pattern, problem in _LOOKALIKES.items():
+                if re.match(pattern, start):
+                    raise InputError(f"{path}: {problem}")
 
 
 def _function(home: str, name: str) -> Callable[..., Section]:

@@ -72,7 +72,7 @@ class _Saved(BaseModel):
 
 def section_of_saved_workload_diff(file: Path, content: dict[str, Any]) -> Section:
     saved = parsed(_Saved, content, file, AGAIN)
-    restored = {
+    restored: dict[str, Any] = {
         "numbers": (saved.numbers.reference, saved.numbers.candidate),
         "rows": [row.restored() for row in saved.rows],
         "by_layer": [row.restored() for row in saved.by_layer],

@@ -40,12 +40,10 @@ def _by_depth(ops: Sequence[Op], phase: str, has_own: bool) -> Chart | None:
     series = [Series("total, as it leaves", names, totals, names=names)]
     if has_own:
         owns = [_most_own(row for op in layers[name] for row in op.rows) for name in names]
-        series += [
-            Series(
-                label, names, [own and getattr(own, key) for own in owns], names=names, tone=tone
-            )
-            for label, key, tone in (("own", "own_error", None), ("its bound", "bound", "muted"))
-        ]
+        errors = [row.own_error if row else None for row in owns]
+        bounds = [row.bound if row else None for row in owns]
+        series.append(Series("own", names, errors, names=names))
+        series.append(Series("its bound", names, bounds, "guide", names))
     series += [_star(op, name, has_own) for name in names if (op := _blamed(layers[name]))]
     note = "A layer's own error is the largest of any op in it." if has_own else ""
     note += f" Aggregated: one layer in {stride} is drawn." if stride > 1 else ""

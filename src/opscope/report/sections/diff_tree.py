@@ -29,7 +29,7 @@ def ops_of(outcome: Outcome) -> list[Op]:
     rows: dict[Place, list[Row]] = {}
     for row in outcome.rows:
         rows.setdefault(place_of(row), []).append(row)
-    blamed = outcome.finding and place_of(outcome.finding)
+    blamed = place_of(outcome.finding) if outcome.finding else None
     if blamed is not None:
         rows.setdefault(blamed, [])
     order = {module.path: position for position, module in enumerate(outcome.modules)}

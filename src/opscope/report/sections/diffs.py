@@ -47,7 +47,7 @@ def diff_section(
 def _remarks(outcome: Outcome, settle_with: str | None, candidate: str | None) -> Iterator[Remark]:
     finding, focus = outcome.finding, focus_on(outcome.finding)
     look = command("show", candidate, *focus) if candidate and focus else None
-    name = finding and place_of(finding).name
+    name = place_of(finding).name if finding else None
     yield Remark(headline(outcome), look, name, _TONES.get(outcome.verdict, "good"))
     if said := [f"{key.capitalize()}: {text}." for key, text in details(finding)]:
         yield Remark(" ".join(reversed(said)))
@@ -71,7 +71,7 @@ def _tree(outcome: Outcome, ops: list[Op]) -> Table:
     for op in ops:
         place, depth, label = op.branch
         cells = [label, op.type, op.status, op.worst.tensor]
-        tone = "bad" if op.is_finding else "warn" if op.status == "fault" else None
+        tone: Tone | None = "bad" if op.is_finding else "warn" if op.status == "fault" else None
         numbers = [*(getattr(op.worst, key) for key in errors), op.worst.round]
         rows.append(Row([*cells, *numbers], place.name, depth, tone))
     note = "Each op's most suspect tensor, of any call and round. Errors are relative, in L2."

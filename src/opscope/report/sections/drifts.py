@@ -36,22 +36,7 @@ def drift_section(found: DriftDiff) -> Section:
 
 
 def _cards(drift: Drift) -> Iterator[Card]:
-    rows = [
-        Row(
-            [
-                _label(gap),
-                gap.tensor,
-                gap.stat,
-                gap.step,
-                gap.reference,
-                gap.candidate,
-                gap.difference,
-            ],
-            path_name(gap.path),
-            tone=None if index else "bad",
-        )
-        for index, gap in enumerate(drift.by_layer)
-    ]
+    rows = [_row(gap, is_first=not index) for index, gap in enumerate(drift.by_layer)]
     note = "Each layer's first gap, in the order in which they opened."
     yield Table(title="The first layers to drift", note=note, columns=_COLUMNS, rows=rows)
 
@@ -71,8 +56,13 @@ def _cards(drift: Drift) -> Iterator[Card]:
     )
 
 
-def _label(gap: Gap) -> str:
-    return path_name(gap.path) + ("" if gap.rank is None else f"@rank={gap.rank}")
+def _row(gap: Gap, is_first: bool) -> Row:
+    name = path_name(gap.path)
+    label = name if gap.rank is None else f"{name}@rank={gap.rank}"
+    # With a table's usual four digits, the two would often look alike.
+    values = f"{gap.reference:.7g}", f"{gap.candidate:.7g}"
+    cells = label, gap.tensor, gap.stat, gap.step, *values, gap.difference
+    return Row(cells, name, tone="bad" if is_first else None)
 
 
 def _series(label: str, gaps: Sequence[Gap], mark: Literal["line", "star"]) -> Series:

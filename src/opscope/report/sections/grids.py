@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from opscope.ops.identity import path_name
 from opscope.report.page.cards import Axis, Heat, Series
 
-_MOST_COLUMNS, _MOST_LINES, _MOST_HEAT_ROWS = 160, 32, 200
+_MOST_COLUMNS, _MOST_LINES, _MOST_HEAT_ROWS = 160, 32, 256
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ def grid_of(table: pa.Table, paths: Sequence[str], along: str, value: str) -> Gr
 
     values = table[value].to_numpy()
     values = np.where(np.isfinite(values), values, np.nan)
-    least, most = np.full((2, len(paths), len(columns)), np.nan)
+    least = np.full((len(paths), len(columns)), np.nan)
+    most = least.copy()
     np.fmin.at(least, (rows, positions // width), values)
     np.fmax.at(most, (rows, positions // width), values)
     note = f"Aggregated: each {width:,} {along}s are drawn as their extreme." if width > 1 else ""

@@ -25,7 +25,7 @@ _ERROR = "relative error"
 _COLUMNS = (
     Column("layer", "name"),
     Column("output", "share", "With its fprop alone under the recipe", has_bars=True),
-    *(Column(f"gradients: {gemm}", "share", has_bars=True) for gemm in GEMMS),
+    *(Column(f"gradients: {gemm}", "share") for gemm in GEMMS),
     Column("kept", "text", "What the suggested rules keep in high precision"),
     Column("estimated", "text", "These were not tried, but scaled from those that were"),
 )

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from opscope.ops.identity import Namer
 from opscope.report import text
 from opscope.report.nans import loading_code, render_origin, render_outcome, tensor_label
 from opscope.report.page.cards import Axis, Card, Chart, Column, Remark, Row, Series, Table
@@ -40,19 +41,8 @@ def nan_remarks(outcome: Outcome, run: str) -> list[Remark]:
 def nan_cards(outcome: Outcome, peaks: pa.Table) -> Iterator[Card]:
     if outcome.origin and outcome.origin.tensors:
         yield _tensors(outcome.origin)
-    if len(outcome.growth_rounds) > 1 and outcome.growth:
-        rounds = outcome.growth_rounds
-        yield Chart(
-            title="Growth by round",
-            note="The op at fault, and the kernels whose results grew fastest.",
-            x=Axis("round", "count"),
-            y=_PEAK,
-            series=[
-                Series(f"{trend.role}s of {trend.op}", rounds, trend.peaks, names=trend.op)
-                for trend in outcome.growth
-            ],
-            is_wide=True,
-        )
+    if outcome.origin and outcome.growth and len(outcome.growth_rounds) > 1:
+        yield _growth(outcome, outcome.origin)
     for phase, noun in (("forward", "Values"), ("backward", "Gradients")):
         if len(table := of_phase(peaks, phase)):
             grid = grid_of(table, pc.unique(table["path"]).to_pylist(), "round", "output_peak")
@@ -60,6 +50,22 @@ def nan_cards(outcome: Outcome, peaks: pa.Table) -> Iterator[Card]:
             # To scale, the last rounds of a long run would be too narrow to see.
             heat = grid.heat(f"{noun} by layer and round", _PEAK, note)
             yield replace(heat, x=Axis("round", "text"))
+
+
+def _growth(outcome: Outcome, origin: Origin) -> Chart:
+    op = origin.op._replace(round=0, rank=0)
+    own, rounds = Namer([op]).name(op), outcome.growth_rounds
+    return Chart(
+        title="Growth by round",
+        note=f"The inputs and outputs of {own}, and the kernels whose results grew fastest.",
+        x=Axis("round", "count"),
+        y=_PEAK,
+        series=[
+            Series(f"its {t.role}s" if t.op == own else t.op, rounds, t.peaks, names=t.op)
+            for t in outcome.growth
+        ],
+        is_wide=True,
+    )
 
 
 def _tensors(origin: Origin) -> Table:

@@ -9,16 +9,18 @@ import pyarrow.compute as pc
 from opscope.ops.identity import path_name
 from opscope.precision.history import Series, Totals, series_of
 from opscope.report.page import cards
-from opscope.report.page.cards import Axis, Card, Chart, Column, Remark, Row, Table
+from opscope.report.page.cards import Axis, Card, Chart, Column, Remark, Row, Table, Tone
 from opscope.report.rules import headline, remark_on
 from opscope.report.sections.grids import Grid, grid_of, spans_decades
 from opscope.report.text import command, short_path
 
 _MOST_CHARTS, _MOST_MAPS = 12, 6
-_UNDERFLOWS = "underflows%"
+_UNDERFLOWS, _NOTABLE_PERCENT = "underflows%", 1
+# One scale for every map, so that a colour means the same in each.
+_LOST, _LOST_ENDS = Axis("values that became zero", "share", is_log=True), (1e-4, 1.0)
 # Those that say most come first, if not all can be drawn. Users' own come before these.
-_BY_WORTH = ("cur_amax", "l2_norm", "overflows%", "mse", "std", "dynamic_range", "max", "min")
-_BY_WORTH += ("mean", "l1_norm", "scale_inv_max", "scale_inv_min")
+_BY_WORTH = ["cur_amax", "l2_norm", "overflows%", "mse", "std", "dynamic_range", "max", "min"]
+_BY_WORTH += ["mean", "l1_norm", "scale_inv_max", "scale_inv_min"]
 _COLUMNS = (
     Column("layer", "name"),
     *(Column(title, "text") for title in ("tensor", "statistic")),
@@ -33,7 +35,8 @@ def statistics_remarks(totals: Totals, table: pa.Table) -> Iterator[Remark]:
     for series in totals.remarkable:
         name, is_broken = path_name(series.path), series.first_non_finite_step is not None
         look = command("show", short_path(totals.folder), "--only", name)
-        yield Remark(f"{remark_on(series)}.", look, name, "bad" if is_broken else "warn")
+        tone: Tone | None = "warn" if series.max >= _NOTABLE_PERCENT else None
+        yield Remark(f"{remark_on(series)}.", look, name, "bad" if is_broken else tone)
     if totals.layers and not any(_UNDERFLOWS in s for s in pc.unique(table["stat"]).to_pylist()):
         # Without a cast in use, only what a recipe would do can be logged.
         stat = _UNDERFLOWS if totals.gemms == "emulated" else f"fp8_current_scaling_{_UNDERFLOWS}"
@@ -52,9 +55,9 @@ def statistics_cards(table: pa.Table) -> Iterator[Card]:
     kinds = list(dict.fromkeys((each.tensor, each.stat) for each in series))
     broken = {(s.tensor, s.stat) for s in series if s.first_non_finite_step is not None}
     maps = [kind for kind in kinds if _UNDERFLOWS in kind[1]][:_MOST_MAPS]
-    ranked = sorted(kinds, key=lambda kind: (kind in maps, _worth(kind[1]), kind not in broken))
-    charts = ranked[:_MOST_CHARTS]
-    yield _table(series, len(set(kinds) - {*maps, *charts}))
+    others = [kind for kind in kinds if kind not in maps]
+    charts = sorted(others, key=lambda kind: (_worth(kind[1]), kind not in broken))[:_MOST_CHARTS]
+    yield _table(series, len(others) - len(charts))
 
     def grid(tensor: str, stat: str) -> Grid:
         rows = table.filter(
@@ -67,9 +70,9 @@ def statistics_cards(table: pa.Table) -> Iterator[Card]:
     for tensor, stat in maps:
         percents = grid(tensor, stat)
         shares = replace(percents, values=percents.values / 100)
-        colour = Axis("became zero", "share", spans_decades(shares.values[shares.values > 0]))
         recipe = stat.replace(_UNDERFLOWS, "").strip("_").replace("__", ", ")
-        yield shares.heat(f"Underflow of the {tensor}" + f" ({recipe})" * bool(recipe), colour)
+        heat = shares.heat(f"Underflow of the {tensor}" + f" ({recipe})" * bool(recipe), _LOST)
+        yield replace(heat, ends=_LOST_ENDS)
     for kind in charts:
         yield _over_steps(grid(*kind), [s for s in series if (s.tensor, s.stat) == kind])
 
@@ -91,7 +94,7 @@ def _table(series: Sequence[Series], undrawn: int) -> Table:
             label = name + ("" if s.rank is None else f"@rank={s.rank}")
             numbers = s.steps, s.first, s.last, s.min, s.max, s.first_non_finite_step
             cells = [label, s.tensor, s.stat, *numbers][: len(columns)]
-            tone = None if s.first_non_finite_step is None else "warn"
+            tone: Tone | None = None if s.first_non_finite_step is None else "warn"
             rows.append(Row(cells, name, int(s is not lead), tone))
     note = "Each layer shows its most telling statistic, and opens into any others."
     note += f" {undrawn:,} kinds of statistic have no chart." if undrawn else ""

@@ -24,7 +24,8 @@ def value_charts(digest: Digest) -> Iterator[Card]:
     tables = {phase: of_phase(digest.history, phase) for phase in _NOUNS}
     tables = {phase: table for phase, table in tables.items() if pc.count(table["peak"]).as_py()}
     for phase, table in tables.items():
-        yield _by_depth(phase, table, digest.layers)
+        if pc.count_distinct(table["path"]).as_py() > 1:
+            yield _by_depth(phase, table, digest.layers)
     for phase, table in tables.items():
         if pc.count_distinct(table["round"]).as_py() > 1:
             yield _by_round(phase, table, digest.layers)

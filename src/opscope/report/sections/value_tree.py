@@ -44,7 +44,7 @@ def value_tree(digest: Digest) -> Table:
         for place, depth, label in branches(by_place, containers):
             unit = None if place.kernel else digest.units.get(place.path)
             (remark, values, gradients), *parameters = _tensors(by_place[place])
-            kind = " ".join(filter(None, [unit and unit.type_name, remark]))
+            kind = " ".join(filter(None, [unit.type_name if unit else "", remark]))
             tone = "bad" if place == first else _tone([*values, *gradients])
             cells = [label, kind, *_cells(values, gradients)]
             yield Row(cells[: len(columns)], place.name, depth, tone)

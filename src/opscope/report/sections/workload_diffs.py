@@ -41,7 +41,7 @@ def _cards(found: WorkloadDiff) -> Iterator[Card]:
     yield _table(found)
     labels = [f"{row.op} in {row.group}" for row in found.rows]
     yield _bars("Bytes by collective", labels, found.rows, "bytes", "bytes")
-    yield _bars("Count by collective", labels, found.rows, "calls", "count")
+    yield _bars("Count by collective", labels, found.rows, "calls", "number")
 
 
 def _table(found: WorkloadDiff) -> Table:
