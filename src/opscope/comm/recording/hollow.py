@@ -54,7 +54,8 @@ class HollowMode(ObservingMode):
         inputs = list(tensors_in((args, tuple(kwargs.values()))))
         if any(map(has_no_values, inputs)):
             return kernel.run(*args, **kwargs)
-        if any(kind is not Tensor for kind in types):
+        # `weight.data` comes with the type Parameter, though that has no dispatch of its own.
+        if any(kind not in (Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # A DTensor comes back here as its shard.
         if kernel.is_collective and any(map(is_large, inputs)) and (twin := in_place_twin(func)):
             return twin(
