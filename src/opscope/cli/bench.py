@@ -8,6 +8,7 @@ import typer
 
 from opscope.cli import target
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.options import output
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 from opscope.messages import printable, say
@@ -29,7 +30,8 @@ def bench(
         bool, typer.Option("--sweep", help="Try every even split of the cores.")
     ] = False,
     config: Annotated[
-        Path | None, typer.Option(help="A conf.yaml, for its evaluation.performance keys.")
+        Path | None,
+        typer.Option(metavar="FILE", help="A conf.yaml, for its evaluation.performance keys."),
     ] = None,
     data: target.Data = None,
     max_rows: Annotated[int, _count("Use the first N rows of --data.")] = _ROWS,
@@ -38,16 +40,13 @@ def bench(
     warm_up: Annotated[int | None, _count(f"Untimed calls. [default: {_WARM_UP}]", 0)] = None,
     seconds: Annotated[
         float | None,
-        typer.Option(help=f"Time each for at least this long. [default: {_SECONDS:g}]"),
+        typer.Option(
+            metavar="S", help=f"Time each for at least this long. [default: {_SECONDS:g}]"
+        ),
     ] = None,
     iterations: Annotated[int | None, _count("Or time this many calls of each.")] = None,
     trust_remote_code: target.Trust = False,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            "-o", "--output", help="A .json file or a folder. [default: new, in opscope-runs/]"
-        ),
-    ] = None,
+    out: Annotated[Path | None, output("A .json file or a folder.")] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:

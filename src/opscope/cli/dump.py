@@ -7,36 +7,39 @@ import typer
 
 from opscope.cli import target
 from opscope.cli.answer import Answer, Force, Json, answering
+from opscope.cli.options import MaxSize, Only, repeated
 
 
 def dump(
     words: target.Words = None,
     task: Annotated[
-        str | None, typer.Option(help="statistics (the default); tensor or all stores values too.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="statistics (the default); tensor or all stores values too."
+        ),
     ] = None,
     depth: Annotated[
-        str | None, typer.Option(help="layer, module (the default) or kernel.")
+        str | None, typer.Option(metavar="NAME", help="layer, module (the default) or kernel.")
     ] = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="An op's name or a pattern; repeatable."),
-    ] = None,
+    only: Only = None,
     backward: Annotated[bool, typer.Option("--backward", help="Record gradients too.")] = False,
     until_nan: Annotated[
         bool,
         typer.Option("--until-nan", help="Stop at the first op that makes NaN or Inf; name it."),
     ] = False,
     ignore: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="With --until-nan: an op whose NaN is discarded."),
+        list[str] | None, repeated("NAME", "With --until-nan: an op whose NaN is discarded.")
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(help="A JSON file that decides instead, and is reloaded live.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A JSON file that decides instead, and is reloaded live."
+        ),
     ] = None,
     format: Annotated[
-        str, typer.Option(help="opscope; or atb, to add msProbe's tree.")
+        str, typer.Option(metavar="NAME", help="opscope; or atb, to add msProbe's tree.")
     ] = "opscope",
-    max_size: Annotated[str, typer.Option(help="Each process stops recording here.")] = "20GB",
+    max_size: MaxSize = None,
     model: target.Model = None,
     data: target.Data = None,
     max_rows: target.MaxRows = None,

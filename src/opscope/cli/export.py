@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from opscope.cli.answer import Answer, Force, Json, answering
+from opscope.cli.options import output, repeated
 from opscope.errors import InputError
 from opscope.messages import counted, printable, say, size_text
 
@@ -24,27 +25,26 @@ _CONTENTS = {"dump": "values", "profile": "timings", "workload": "collectives"}
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run's folder, an ATB dump, or a workload file.")],
+    run: Annotated[
+        Path,
+        typer.Argument(
+            metavar="RUN_OR_FILE", help="A run's folder, an ATB dump, or a workload file."
+        ),
+    ],
     format: Annotated[
         str,
         typer.Option(
+            metavar="NAME",
             help="For a dump, atb: msProbe's tree. For a profile, perfetto: a timeline; or "
             "markdown: a table of each round's ops. For a workload, aicb, simai, chakra, or "
-            "opscope: a run's folder."
+            "opscope: a run's folder.",
         ),
     ],
-    only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Just these ops of a profile.")
-    ] = None,
+    only: Annotated[list[str] | None, repeated("NAME", "Just these ops of a profile.")] = None,
     rank: Annotated[
         str | None, typer.Option(metavar="N", help="Of a workload: as 3, 0-7, or 0- for all.")
     ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            "-o", "--output", help="The folder or file to write. [default: new, in opscope-runs/]"
-        ),
-    ] = None,
+    out: Annotated[Path | None, output("The folder or file to write.")] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:

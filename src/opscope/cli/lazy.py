@@ -26,8 +26,11 @@ class LazyGroup(TyperGroup):
 
     def _build(self, name: str) -> Any:
         module = import_module(f"{self.package}.{name}")
-        if hasattr(module, "app"):
-            return typer.main.get_command(module.app)
-        app = typer.Typer(add_completion=False, rich_markup_mode=None)
-        app.command(cls=self.classes[name])(getattr(module, name))
-        return typer.main.get_command(app)
+        app = getattr(module, "app", None)
+        if app is None:
+            app = typer.Typer(add_completion=False, rich_markup_mode=None)
+            app.command(cls=self.classes[name])(getattr(module, name))
+        command = typer.main.get_command(app)
+        # Or the list of commands would cut it off in the middle.
+        command.short_help = (command.help or "").partition("\n\n")[0]
+        return command

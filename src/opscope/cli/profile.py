@@ -8,24 +8,13 @@ import typer
 from opscope.api.running.executables import Executable
 from opscope.cli import target
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.options import By, Limit, MaxSize, Only, WarmUp
 from opscope.errors import InputError
-
-By = Annotated[
-    str | None,
-    typer.Option(metavar="VIEW", help="A profile's view: kind, layer, module, op, thread or node."),
-]
-WarmUp = Annotated[
-    int | None,
-    typer.Option(metavar="N", min=0, help="Leave the first N rounds out of the summaries."),
-]
 
 
 def profile(
     words: target.Words = None,
-    only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="An op's name or a pattern; repeatable."),
-    ] = None,
+    only: Only = None,
     threads: Annotated[
         str | None, typer.Option(metavar="N,...", help="The thread count, or several to sweep.")
     ] = None,
@@ -35,14 +24,12 @@ def profile(
     ] = None,
     backward: Annotated[bool, typer.Option("--backward", help="Run --model backward too.")] = False,
     by: By = None,
-    limit: Annotated[int | None, typer.Option(min=0, help="Rows to show; 0 for all.")] = None,
+    limit: Limit = None,
     table: Annotated[
         Path | None,
         typer.Option(metavar="FILE|stderr", help="Write every round's Markdown table there."),
     ] = None,
-    max_size: Annotated[
-        str | None, typer.Option(help="Each PyTorch process stops recording here; 20GB by default.")
-    ] = None,
+    max_size: MaxSize = None,
     model: target.Model = None,
     data: target.Data = None,
     max_rows: target.MaxRows = None,
@@ -87,7 +74,7 @@ def profile(
         for name, value in for_torch.items():
             if value and isinstance(chosen, Executable):
                 raise InputError(f"--{name} is for PyTorch, not {chosen.words[0]}; leave it out")
-        max_bytes = Options.max_bytes if max_size is None else parse_size(max_size)
+        max_bytes = parse_size(max_size)
         if table is not None:
             check_file(table, force)
 

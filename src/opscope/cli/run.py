@@ -9,13 +9,9 @@ import typer
 
 from opscope.cli import target
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.options import MaxSize, repeated
 from opscope.errors import InputError
 from opscope.messages import say
-
-Features = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="Python that registers features or linears; repeatable."),
-]
 
 
 def run(
@@ -25,19 +21,24 @@ def run(
     ] = None,
     recipe: Annotated[
         str | None,
-        typer.Option(help="none (the default), fp8, fp8_delayed, fp8_block, mxfp8, nvfp4 or int8."),
+        typer.Option(
+            metavar="NAME",
+            help="none (the default), fp8, fp8_delayed, fp8_block, mxfp8, nvfp4 or int8.",
+        ),
     ] = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Print what each GEMM will get; do not train.")
     ] = False,
-    features: Features = None,
+    features: Annotated[
+        list[Path] | None, repeated("FILE", "Python that registers features or linears.")
+    ] = None,
     first_step: Annotated[
         int, typer.Option(metavar="N", help="The first step's number, when training resumes.")
     ] = 0,
     per_rank: Annotated[
         bool, typer.Option("--per-rank", help="Keep each rank's statistics apart.")
     ] = False,
-    max_size: Annotated[str, typer.Option(help="Each process stops logging here.")] = "20GB",
+    max_size: MaxSize = None,
     model: target.Model = None,
     data: target.Data = None,
     max_rows: target.MaxRows = None,

@@ -14,7 +14,7 @@ Ggml = Annotated[
 
 
 def scripts(ggml: Ggml = False, as_json: Json = False) -> None:
-    """Print the folder of load.sh and unload.sh.
+    """Print the folder of load.sh and unload.sh, or llama.cpp's preload library.
 
     After `source "$(opscope scripts)/load.sh"`, every Python process of the shell is dumped.
     With `LD_PRELOAD="$(opscope scripts --ggml)"`, llama.cpp honours GGML_GRAPH_PROFILE.

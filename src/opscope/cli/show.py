@@ -6,24 +6,25 @@ from typing import Annotated
 import typer
 
 from opscope.cli.answer import Json, answering
-from opscope.cli.profile import By, WarmUp
+from opscope.cli.options import By, Limit, WarmUp, repeated
 
 
 def show(
-    run: Annotated[Path, typer.Argument(help="A run's folder, or an ATB dump.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run's folder, an ATB dump, or a workload file.")
+    ],
     only: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Show these ops; in a dump, with their inputs."),
+        list[str] | None, repeated("NAME", "Just these ops; in a dump, with their inputs.")
     ] = None,
     by: By = None,
     warm_up: WarmUp = None,
     threads: Annotated[
         int | None, typer.Option(metavar="N", help="Of a sweep, just the run with N threads.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(min=0, help="Rows to show; 0 for all.")] = None,
+    limit: Limit = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run of any kind: statistics, a profile, a workload, a prediction or a plan."""
+    """Show a run of any kind: values, a profile, statistics, a workload, a prediction or a plan."""
     from opscope.api.runs import open_store
     from opscope.api.show_kinds import view_of_run
     from opscope.ops.selector import parse_selectors

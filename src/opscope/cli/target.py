@@ -10,23 +10,35 @@ from typer.core import TyperCommand
 
 from opscope.api.running.executables import Executable
 from opscope.api.running.programs import Program
+from opscope.cli.options import output
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="[TARGET]", show_default=False)]
-Out = Annotated[
-    Path | None,
-    typer.Option("-o", "--output", help="The run's folder. [default: new, in opscope-runs/]"),
+Words = Annotated[
+    list[str] | None, typer.Argument(metavar="TARGET", help="What to run.", show_default=False)
 ]
+Out = Annotated[Path | None, output("The run's folder.")]
 Root = Annotated[
-    str | None, typer.Option(help="Which of a script's models has bare paths: a class or variable.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Which of a script's models has bare paths: a class or variable."
+    ),
 ]
 Model = Annotated[str | None, typer.Option(metavar="ID", help="A Hugging Face name or folder.")]
-Data = Annotated[Path | None, typer.Option(help="The model's input. [default: a built-in sample]")]
+Data = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="The model's input. [default: a built-in sample]"),
+]
 MaxRows = Annotated[int | None, typer.Option(metavar="N", help="Use the first N rows of --data.")]
-Dtype = Annotated[str | None, typer.Option(help="The model's dtype. [default: float32]")]
-Attention = Annotated[str | None, typer.Option(help="The model's attention, as eager or sdpa.")]
-Device = Annotated[str | None, typer.Option(help="The model's device. [default: cpu]")]
+Dtype = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model's dtype. [default: float32]")
+]
+Attention = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model's attention, as eager or sdpa.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The model's device. [default: cpu]")
+]
 Generate = Annotated[int | None, typer.Option(metavar="N", help="Generate N tokens, greedily.")]
 Trust = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run the code in the model's repository.")

@@ -8,6 +8,7 @@ import typer
 
 from opscope.cli import target
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.options import output
 from opscope.errors import InputError
 from opscope.messages import printable, say
 
@@ -16,7 +17,9 @@ def tune(
     model: Annotated[str, typer.Argument(metavar="ID", help="A Hugging Face name or folder.")],
     data: Annotated[
         Path | None,
-        typer.Option(help="TSV, CSV, JSONL, Parquet or text. [default: a built-in sample]"),
+        typer.Option(
+            metavar="FILE", help="TSV, CSV, JSONL, Parquet or text. [default: a built-in sample]"
+        ),
     ] = None,
     max_loss: Annotated[
         str | None,
@@ -27,7 +30,10 @@ def tune(
     ] = False,
     metric: Annotated[
         str | None,
-        typer.Option(help="accuracy, perplexity, agreement, kl or cosine. [default: by the data]"),
+        typer.Option(
+            metavar="NAME",
+            help="accuracy, perplexity, agreement, kl or cosine. [default: by the data]",
+        ),
     ] = None,
     input_column: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="The input's column; twice for a pair.")
@@ -42,13 +48,14 @@ def tune(
     max_seconds: Annotated[
         float | None, typer.Option(metavar="S", min=0, help="Start no trial that ends later.")
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A Neural Compressor conf.yaml.")] = None,
-    plan: Annotated[Path | None, typer.Option(help="Build this plan, with no search.")] = None,
-    trust_remote_code: target.Trust = False,
-    out: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", help="The model's folder. [default: new, in opscope-runs/]"),
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Neural Compressor conf.yaml.")
     ] = None,
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Build this plan, with no search.")
+    ] = None,
+    trust_remote_code: target.Trust = False,
+    out: Annotated[Path | None, output("The model's folder.")] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:

@@ -144,10 +144,9 @@ def _options_in(environment: dict[str, str]) -> "Options":
 
     if _OPTIONS in environment:
         return Options.from_json(environment[_OPTIONS])
-    size = environment.get("OPSCOPE_DUMP_MAX_SIZE")
     return Options(
         config=environment["OPSCOPE_DUMP_CONFIG"],
         format="atb" if environment.get("OPSCOPE_DUMP_FORMAT") == "atb" else "opscope",
         atb_folder=environment["OPSCOPE_DUMP_OUTPUT"],
-        max_bytes=parse_size(size) if size else Options.max_bytes,
+        max_bytes=parse_size(environment.get("OPSCOPE_DUMP_MAX_SIZE") or None),
     )

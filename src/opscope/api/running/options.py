@@ -108,7 +108,9 @@ class Options:
         return cls(**fields | {k: tuple(v) for k, v in fields.items() if isinstance(v, list)})
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str | None) -> int:
+    if text is None:
+        return DEFAULT_MAX_BYTES
     found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
     scale = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ") if found else 0
     if not found or float(found[1]) * scale < 1:
