@@ -11,7 +11,7 @@ from opscope.kernels import _native
 from opscope.kernels.isa import chosen_isa
 
 # The code of each `Dtype` in native/block.h, and its item size.
-_NATIVE = {
+NATIVE_DTYPES = {
     "float32": (0, 4),
     "bfloat16": (1, 2),
     "float16": (2, 2),
@@ -54,7 +54,7 @@ def summarise_bytes(data: NDArray[np.uint8], dtype: str) -> bytes:
     if dtype in WIDENED:
         values = WIDENED[dtype](values)
         dtype = values.dtype.name
-    code, item_size = _NATIVE[_COMPLEX_PARTS.get(dtype, dtype)]
+    code, item_size = NATIVE_DTYPES[_COMPLEX_PARTS.get(dtype, dtype)]
     count, rest = divmod(values.nbytes, item_size)
     if rest:
         raise ValueError(f"{values.nbytes} bytes are not a whole number of {dtype} values")

@@ -5,25 +5,14 @@ import os
 import torch
 
 from opscope.kernels import _native
+from opscope.kernels.buffers import NATIVE_DTYPES
 from opscope.kernels.isa import chosen_isa
 from opscope.torch_private.memory import read_only_address
 
 # Address, dtype code, shape and strides. It is valid only while its tensor lives unresized.
 Memory = tuple[int, int, tuple[int, ...], tuple[int, ...]]
 
-# The order of `Dtype` in native/block.h.
-DTYPE_CODES = {
-    torch.float32: 0,
-    torch.bfloat16: 1,
-    torch.float16: 2,
-    torch.float64: 3,
-    torch.int64: 4,
-    torch.int32: 5,
-    torch.int16: 6,
-    torch.int8: 7,
-    torch.uint8: 8,
-    torch.bool: 8,
-}
+DTYPE_CODES = {getattr(torch, name): code for name, (code, _) in NATIVE_DTYPES.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 ISA = chosen_isa()

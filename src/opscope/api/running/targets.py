@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import track
@@ -23,6 +23,9 @@ from opscope.store.folder import check_free, create_run
 from opscope.store.launch import current_launch
 from opscope.store.leftovers import finish_dead_ranks
 from opscope.store.run import RunFolder
+
+if TYPE_CHECKING:
+    from opscope.inputs.hub import LoadedModel
 
 Target = Program | ModelRequest
 # What a profile of a --model measures, unless it is told.
@@ -92,27 +95,19 @@ def _record_model(
     if options.kind == "profile":
         return _profile_model(request, out, options, force)
 
-    import torch
-
     from opscope.api.dumps.dumping import recording
-    from opscope.api.running.sample_loss import sample_loss
     from opscope.api.running.tuned_models import load
     from opscope.values.nan.watch import Halt
 
     loaded = load(request)
     if options.kind == "inspect":
-        with torch.no_grad():
-            loaded.run(loaded.batches[0])  # A first call is slow.
+        _call(loaded, loaded.batches[0], backward=False)  # A first call is slow.
     with (
         recording(loaded.model, out, options, force, label=request.name) as session,
         contextlib.suppress(Halt),
     ):
         for batch in with_progress(loaded.batches):
-            with torch.set_grad_enabled(session.wants_backward() and not request.generate):
-                result = loaded.run(batch)
-                if torch.is_grad_enabled():
-                    sample_loss(result).backward()
-                    loaded.model.zero_grad()
+            _call(loaded, batch, backward=session.wants_backward() and not request.generate)
     code = 2 if session.unmatched and options.config is None else 0
     return Recorded(session.recording.folder, f"{request.name} on {loaded.description}", code)
 
@@ -120,10 +115,7 @@ def _record_model(
 def _profile_model(
     request: ModelRequest, out: Path | None, options: Options, force: bool
 ) -> Recorded:
-    import torch
-
     from opscope.api.profiles.profiling import profiling
-    from opscope.api.running.sample_loss import sample_loss
     from opscope.api.running.tuned_models import load
 
     loaded = load(request)
@@ -136,14 +128,22 @@ def _profile_model(
     )
     with profiling(loaded.model, out, options, force, label=request.name) as session:
         for batch in with_progress([measured[0]] * warm_ups + measured):
-            with torch.set_grad_enabled(options.settings().backward):
-                result = loaded.run(batch)
-                if torch.is_grad_enabled():
-                    sample_loss(result).backward()
-                    loaded.model.zero_grad()
-            del result  # Or the next round would start with this one's memory.
+            _call(loaded, batch, backward=options.settings().backward)
     title = f"{request.name} on {loaded.description}"
     return Recorded(session.recording.folder, title, 2 if session.unmatched else 0)
+
+
+def _call(loaded: "LoadedModel", batch: Any, *, backward: bool) -> None:
+    """Its result dies here, or the next round would start with this one's memory."""
+    import torch
+
+    from opscope.api.running.sample_loss import sample_loss
+
+    with torch.set_grad_enabled(backward):
+        result = loaded.run(batch)
+        if backward:
+            sample_loss(result).backward()
+            loaded.model.zero_grad()
 
 
 def with_progress(batches: Sequence[Any]) -> Iterable[Any]:

@@ -25,12 +25,6 @@ def load_config(options: Options) -> PreTrainedConfig:
 
 
 def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
-    # A config can name a Hub repository as its attention or experts kernel, which is code too.
-    # None selects transformers' default.
-    kernels = ("attn_implementation", "experts_implementation")
-    defaults: dict[str, Any] = {} if options.trust_remote_code else dict.fromkeys(kernels)
-    if options.attention is not None:
-        defaults["attn_implementation"] = options.attention
     with (
         explained(options.name, "weights", is_offline=options.local_files_only),
         torch.random.fork_rng(devices=[]),
@@ -49,7 +43,7 @@ def load_weights(config: PreTrainedConfig, options: Options) -> PreTrainedModel:
             # Reported below, with the shapes, which transformers' own error leaves out.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **defaults,
+            **options.kernel_choices(),
         )
     model: PreTrainedModel = found
     if options.generate:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -31,6 +31,17 @@ class Options:
     max_rows: int | None
     attention: str | None = None
     local_files_only: bool = False
+
+    def kernel_choices(self) -> dict[str, Any]:
+        """A config can name a Hub repository as its attention or experts kernel, which is code too.
+
+        None selects transformers' default.
+        """
+        kernels = ("attn_implementation", "experts_implementation")
+        choices: dict[str, Any] = {} if self.trust_remote_code else dict.fromkeys(kernels)
+        if self.attention is not None:
+            choices["attn_implementation"] = self.attention
+        return choices
 
 
 def check_options(request: ModelRequest) -> Options:

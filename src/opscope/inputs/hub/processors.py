@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from transformers.utils.hub import cached_file
 
+from opscope.errors import InputError
 from opscope.inputs.hub.failures import explained
 from opscope.inputs.hub.options import Options
 from opscope.messages import say
@@ -35,6 +36,15 @@ class Processors:
         if tokenizer is None or len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
             return None
         return tokenizer
+
+    def tokenizer_for(self, place: str) -> Any:
+        """Text has been given there, so there must be one."""
+        if self.tokenizer is None:
+            raise InputError(
+                f"{place}: {self.name} has no tokenizer to read text with; "
+                "save one beside the model, or give a table with an input_ids column"
+            )
+        return self.tokenizer
 
     @cached_property
     def image(self) -> Any:

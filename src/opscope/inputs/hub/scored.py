@@ -139,12 +139,8 @@ class _Reader:
 
     def running_text(self, file: Path) -> ScoredRows:
         """Cut the text into windows of one length, as perplexity is usually measured."""
-        tokenizer, limits = self.encoder.processors.tokenizer, input_limits(self.encoder.model)
-        if tokenizer is None:
-            raise InputError(
-                f"{file}: {self.encoder.processors.name} has no tokenizer to read text with; "
-                "save one beside the model, or give a table with an input_ids column"
-            )
+        tokenizer = self.encoder.processors.tokenizer_for(str(file))
+        limits = input_limits(self.encoder.model)
         text = read_text(file)
         if self.max_rows is not None:
             text = "".join(re.findall(r"\s*\S[^\n]*\n?", text)[: self.max_rows])

@@ -38,12 +38,7 @@ class TextEncoder:
             return self._from_ids(list(row.input_ids[: self._fit(row, len(row.input_ids))]))
         if not row.texts:
             return self._sample()
-        tokenizer = self._processors.tokenizer
-        if tokenizer is None:
-            raise InputError(
-                f"{row.place}: {self._processors.name} has no tokenizer to read text with; "
-                "save one beside the model, or give a table with an input_ids column"
-            )
+        tokenizer = self._processors.tokenizer_for(row.place)
         length = len(tokenizer(*row.texts)["input_ids"])
         if length == 0:
             raise InputError(f"{row.place}: {row.texts[0]!r} makes no tokens; remove the row")

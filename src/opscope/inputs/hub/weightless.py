@@ -28,13 +28,13 @@ def build_on_meta(request: ModelRequest) -> Any:
     )
     with quiet():
         config = load_config(options)
-        # As when weights are loaded, a config may not name a repository's kernels.
-        trusted = options.trust_remote_code
-        kernels = {} if trusted else {"attn_implementation": None, "experts_implementation": None}
         with explained(options.name, "modules"), torch.device("meta"):
             try:
                 return AutoModelForCausalLM.from_config(
-                    config, dtype=options.dtype, trust_remote_code=trusted, **kernels
+                    config,
+                    dtype=options.dtype,
+                    trust_remote_code=options.trust_remote_code,
+                    **options.kernel_choices(),
                 )
             except ValueError as error:
                 if "Unrecognized configuration class" not in str(error):
