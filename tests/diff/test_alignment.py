@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from faults import IDS, assert_fault, assert_rounding, batch_for, lively, scaled, twin
@@ -68,6 +70,14 @@ def test_a_name_map_pairs_a_port(names):
     assert_fault(found, "blocks.1.up")
 
 
+def test_a_port_whose_parts_are_unpaired_is_judged_whole_and_says_so():
+    model = toy()
+    port = scaled(Port(twin(model)), "layers.1.fc1")
+    assert_fault(opscope.compare(model, port, TOKENS), "", "name map")
+    found = opscope.compare(model, port, TOKENS, names={"blocks": "layers"})
+    assert_fault(found, "blocks.1", "name map")
+
+
 def test_a_name_map_takes_wildcards():
     model = toy()
     port = scaled(Port(twin(model)), "layers.1.fc1")
@@ -117,6 +127,19 @@ def test_a_forgotten_mask_is_a_fault():
     assert_fault(found, "model.layers.0.self_attn", "attention_mask is missing")
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_with_no_mask_is_named(side):
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    model = BertModel(BertConfig(vocab_size=64, num_hidden_layers=1, **sizes)).eval()
+    alone = {"input_ids": IDS[:1], "attention_mask": torch.ones_like(IDS[:1])}
+    unmasked = {"input_ids": padded(side)["input_ids"]}
+    found = opscope.compare(model, model, alone, candidate_inputs=unmasked)
+    assert found.verdict == "fault"
+    assert "no attention_mask" in found.cause
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_what_two_attentions_leave_in_the_padding_is_no_fault(dtype):
     model = lively("llama", attn_implementation="eager")
@@ -162,7 +185,46 @@ def test_generation_updates_each_cache_once(family):
     model = lively(family)
     assert opscope.compare(model, twin(model, torch.bfloat16), generate).verdict == "rounding"
     uncached = lambda model: generate(model, use_cache=False)  # noqa: E731
-    assert_rounding(opscope.compare(model, model, uncached, candidate_inputs=generate))
+    found = opscope.compare(model, model, uncached, candidate_inputs=generate)
+    assert_rounding(found)
+    steps = [row.round for row in found.rows if row.path == MLP[family] and not row.kernel]
+    assert steps.count(0) == steps.count(3)  # Though the reference makes the first four times.
+
+
+def off_in_the_last_step(model, path):
+    """Return a twin whose module is 5% off when it makes the fourth new token."""
+    candidate, calls = twin(model), itertools.count(1)
+    hook = lambda module, inputs, y: y if next(calls) % 4 else y * 1.05  # noqa: E731
+    candidate.get_submodule(path).register_forward_hook(hook)
+    return candidate
+
+
+@pytest.mark.parametrize("family", ["gpt2", "t5"])
+def test_every_step_is_compared_between_generations_with_and_without_a_cache(family):
+    model = lively(family)
+    found = opscope.compare(
+        model,
+        off_in_the_last_step(model, "lm_head"),
+        lambda model: generate(model, min_new_tokens=4, use_cache=False),
+        candidate_inputs=lambda model: generate(model, min_new_tokens=4),
+    )
+    assert_fault(found, "lm_head")
+    assert found.finding.round == 3
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
+def test_generating_in_a_padded_batch_against_generating_alone(family):
+    model, steps = lively(family), {"min_new_tokens": 4, "max_new_tokens": 4}
+    batch = padded("right" if family == "t5" else "left")
+    alone = lambda model: model.generate(IDS[1:, :5], **steps)  # noqa: E731
+    together = lambda model: model.generate(**batch, **steps)  # noqa: E731
+    assert_rounding(opscope.compare(model, model, alone, candidate_inputs=together))
+    assert_rounding(opscope.compare(model, model, together, candidate_inputs=alone))
+    for path in (MLP[family], "lm_head"):
+        candidate = off_in_the_last_step(model, path)
+        found = opscope.compare(model, candidate, alone, candidate_inputs=together)
+        assert_fault(found, path)
+        assert found.finding.round == 3
 
 
 def test_generation_against_a_full_forward():

@@ -203,6 +203,29 @@ def test_torchs_own_transformer(training):
     assert_fault(found, "layers.1.linear1", "weight differs")
 
 
+def test_adding_like_terms_one_by_one_is_rounding():
+    class OneByOne(nn.Linear):
+        def forward(self, x):
+            terms = (x[:, None] * self.weight).detach().numpy()
+            return torch.from_numpy(terms.cumsum(-1)[..., -1].copy())
+
+    torch.manual_seed(0)
+    model, candidate = nn.Linear(16384, 16, bias=False), OneByOne(16384, 16, bias=False)
+    candidate.weight.data = model.weight.data.abs_()
+    inputs = torch.rand(2, 16384)
+    assert opscope.compare(model, candidate, inputs).verdict == "rounding"
+    assert_fault(opscope.compare(model, scaled(candidate, "", 1.0001), inputs), "")
+
+
+def test_four_bit_weights_are_told_to_declare_themselves():
+    model = toy(width=64)
+    candidate = twin(model)
+    weight = candidate.blocks[0].up.weight.data
+    step = weight.abs().amax(1, keepdim=True) / 7
+    weight.copy_((weight / step).round() * step)
+    assert_fault(opscope.compare(model, candidate, TOKENS), "blocks.0.up", "declare its precision")
+
+
 def test_declared_quantisation_is_rounding():
     model = toy(width=64)
     candidate = twin(model)
@@ -211,7 +234,9 @@ def test_declared_quantisation_is_rounding():
         block.up.weight.data = (block.up.weight.data / step).round() * step
     assert_fault(opscope.compare(model, candidate, TOKENS), "blocks.0.up", "declare its precision")
     declared = {"*.up": "int8-weights"}
-    assert opscope.compare(model, candidate, TOKENS, precision=declared).verdict == "rounding"
+    found = opscope.compare(model, candidate, TOKENS, precision=declared)
+    assert found.verdict == "rounding"
+    assert "int8-weights explains them" in str(found)
     found = opscope.compare(
         model, scaled(candidate, "blocks.1.up", 1.05), TOKENS, precision=declared
     )
@@ -224,7 +249,9 @@ def test_torchs_quantised_modules_declare_themselves():
         torch.backends.quantized.engine = torch.backends.quantized.supported_engines[0]
     model = toy(width=64).eval()
     candidate = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
-    assert opscope.compare(model, candidate, TOKENS).verdict == "rounding"
+    found = opscope.compare(model, candidate, TOKENS)
+    assert found.verdict == "rounding"
+    assert "int8 explains them" in str(found)
     assert_fault(opscope.compare(model, scaled(candidate, "head", 1.2), TOKENS), "head")
 
 

@@ -200,9 +200,9 @@ def test_a_ports_named_tensors(tmp_path, suffix):
     found = opscope.diff(reference, saved(twin(model)), **options)
     assert found.verdict == "identical"
     assert len(found.rows) == 3
-    assert_fault(
-        opscope.diff(reference, saved(scaled(twin(model), UP, 2)), **options), "model.layers.1"
-    )
+    found = opscope.diff(reference, saved(scaled(twin(model), UP, 2)), **options)
+    assert_fault(found, "model.layers.1")
+    assert "inputs were not compared" not in (found.cause or "")  # They are layer 0's output.
 
     options |= {"replay": model}
     coarse = twin(model, torch.bfloat16)

@@ -70,7 +70,7 @@ def diff(
     from opscope.api.llama.diffing import is_llama_folder, is_model_for
     from opscope.report.diff_files import check_output, write_diff
     from opscope.report.diffs import Diff, describe_diff, focus_on, render_diff
-    from opscope.report.text import next_command
+    from opscope.report.text import next_command, short_path
 
     with answering(as_json) as answer:
         options: dict[str, Any] = {
@@ -129,11 +129,14 @@ def diff(
                 replayed = _load(replay, loading, reference, candidate)
                 found = diff_runs(reference, candidate, replay=replayed, **options)
             assert isinstance(found, Diff)
-            follow_up = ["show", str(candidate)]
+            follow_up = ["show", short_path(candidate)]
         else:
             if reference is not None or replay is not None:
                 given = reference or "--replay"
-                raise InputError(f'both --model and "{given}" were given; runs take --replay alone')
+                raise InputError(
+                    f'both --model and "{given}" were given; record the model with `opscope dump '
+                    "--model ID --task tensor`, then give both runs and --replay ID"
+                )
             if not changes and not candidate_compile:
                 raise InputError(
                     "--model needs a candidate; add --candidate-dtype, --candidate-attention, "

@@ -144,6 +144,10 @@ class Declared:
         self._hidden: dict[str, Precision] = {}
         self._hidden_within: dict[str, Precision] = {}
 
+    def as_typed(self) -> list[str]:
+        """Spell each declaration as `--precision` takes it."""
+        return [f"{selector.text}={precision.name}" for selector, precision in self._rules]
+
     def with_paths(self, formats: Mapping[str, str]) -> "Declared":
         """Add formats that were found, rather than typed, and so need not match anything."""
         both = Declared(None)
@@ -170,7 +174,9 @@ class Declared:
         return self.at(path).join(self._hidden_within.get(path, FLOAT64))
 
     def with_all_hidden(self, precision: Precision) -> Precision:
-        return functools.reduce(Precision.join, self._hidden.values(), precision)
+        """Allow for every format that was declared, or that a module was seen to hide."""
+        declared = [format for _, format in self._rules]
+        return functools.reduce(Precision.join, [*self._hidden.values(), *declared], precision)
 
     def with_all_recorded(self, precision: Precision) -> Precision:
         return functools.reduce(Precision.join, self.recorded.values(), precision)

@@ -12,7 +12,7 @@ from opscope.values.diff.judge import cancellation, growth, working_precision
 from opscope.values.diff.outcome import Finding, Row
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import FLOAT64
-from opscope.values.diff.rows import StoredOp
+from opscope.values.diff.rows import StoredOp, StoredTensor
 
 MAX_ROWS = 10_000
 _TIERS = {"fault": 5, "open": 4, "rounding": 3, "inherited": 2, "unjudged": 1, "same": 0}
@@ -95,7 +95,9 @@ class Tally:
         unmeasured = [
             pair.reference for pair in match.pairs if pair.error is None and not pair.is_inner
         ]
-        misfits = [pair.reference for pair in match.misfits]
+        # Of several rounds of the candidate, only one has the last token's logits.
+        paired = {pair.reference for pair in match.pairs}
+        misfits = [pair.reference for pair in match.misfits if pair.reference not in paired]
         for side, rounds, matched, rows in (
             ("reference", [match.reference], ours, match.reference_only + misfits + unmeasured),
             ("candidate", match.candidates, theirs, match.candidate_only),
@@ -121,7 +123,11 @@ class Tally:
 
     def rows(self) -> Sequence[Row]:
         self._prune()
-        return _Rows([pair for _, pair in self._rows], Namer(self._extremes))
+        # With no cache, each step recomputes the earlier tokens, and meets their tensors again.
+        worst: dict[StoredTensor, Pair] = {}
+        for _, pair in self._rows:
+            worst.setdefault(pair.candidate, pair)
+        return _Rows(list(worst.values()), Namer(self._extremes))
 
     def named(self, finding: Finding) -> Finding:
         moment = finding.round, finding.call, finding.rank

@@ -16,6 +16,7 @@ from opscope.values.diff.explaining.evidence import (
 from opscope.values.diff.explaining.locating import Located, computes, locate, ran_within
 from opscope.values.diff.llama_cpp import is_llama_cpp
 from opscope.values.diff.pairing.align import full_name
+from opscope.values.diff.pairing.tokens import MAIN, token_rows
 from opscope.values.diff.pairs import Match, Pair
 from opscope.values.diff.precision import of_dtype
 from opscope.values.diff.rows import StoredOp, StoredRound, StoredTensor
@@ -29,6 +30,8 @@ _RANDOM_KERNELS = (
     "multinomial",
     "exponential",
 )
+# About the most that a matrix loses to four bits with a scale per row.
+_FOUR_BIT_ERROR = 0.3
 
 
 class Cause(NamedTuple):
@@ -47,9 +50,10 @@ class Explanation(NamedTuple):
 
 def explain(match: Match, pair: Pair) -> Explanation:
     ours, theirs = pair.maker, counterpart_of_maker(match, pair)
-    if ours is None or theirs is None:
-        return Explanation(pair.reference.op, None, pair.candidate.op.source, [_given(pair)])
     round = match.round_of(pair.candidate)
+    if ours is None or theirs is None:
+        causes = [_given(pair), *_forgotten_mask(match.reference, round)]
+        return Explanation(pair.reference.op, None, pair.candidate.op.source, causes)
     located = locate(match, pair, theirs, round)
     source = (located.kernel and located.kernel.source) or theirs.source
     if pair.reference.role == "parameter":
@@ -67,8 +71,11 @@ def explain(match: Match, pair: Pair) -> Explanation:
 
     causes = list(_causes(match, pair, ours, theirs, located))
     missing, extra = _unmatched_submodules(match, pair, ours, theirs)
+    if missing and extra and ours.type != theirs.type:
+        return Explanation(ours, None, source, [_unpaired(missing[0], extra[0])])
     for ops, state in ((missing, "is missing"), (extra, "is extra")):
         causes[:0] = [Cause("op", f"{path_name(op.path)} ({op.type}) {state}") for op in ops[:1]]
+    causes = causes or list(_forgotten_mask(match.reference, round))
     # Where one side has fused what the other has as a submodule, the parent answers for both.
     if bool(missing) != bool(extra) and located.kind is None and ours.type == theirs.type:
         blamed = (missing or extra)[0]
@@ -113,8 +120,38 @@ def _causes(
     if dtype != pair.reference.dtype and all(p.candidate.dtype != dtype for p in earlier):
         yield Cause("dtype", f"the dtype is {dtype}, not {pair.reference.dtype}")
     is_port = not (ours.type and theirs.type) and not is_llama_cpp(match.candidates[0])
-    if is_port and any(p.reference.op is not ours for p in earlier[-1:]):
+    if is_port and earlier and not _was_input_compared(ours, earlier):
         yield Cause("unmatched", "its inputs were not compared, so the fault may lie before it")
+
+
+def _was_input_compared(op: StoredOp, earlier: list[Pair]) -> bool:
+    """A port may have saved it under the op's own name, or as the output of the op before."""
+    first = next((row.checksum for row in op.tensors if row.role == "input"), None)
+    return earlier[-1].reference.op is op or (
+        first is not None and any(pair.reference.checksum == first for pair in earlier)
+    )
+
+
+def _unpaired(ours: StoredOp, theirs: StoredOp) -> Cause:
+    """A port's module has other parts than the original, which is no fault by itself."""
+    return Cause(
+        "unmatched",
+        f"it was judged whole, as its parts have other names ({path_name(ours.path)}, "
+        f"{path_name(theirs.path)}); pair them with a name map to look inside",
+    )
+
+
+def _forgotten_mask(ours: StoredRound, theirs: StoredRound) -> Iterator[Cause]:
+    (tokens, mask), (other_tokens, other_mask) = (
+        token_rows(round).get(MAIN, (None, None)) for round in (ours, theirs)
+    )
+    if tokens and mask and other_tokens and not other_mask:
+        length, other_length = ((row.shape or ())[1] for row in (tokens, other_tokens))
+        if other_length > length:
+            text = (
+                f"the candidate has more tokens and no {mask.argument}; if it is padded, pass one"
+            )
+            yield Cause("inputs", text)
 
 
 def _given(pair: Pair) -> Cause:
@@ -168,7 +205,7 @@ def _parameter(pair: Pair) -> Cause:
         ):
             text += ": it has the same values in another order"
             text += ", as if transposed" if len(pair.shape) == 2 else ""
-        elif pair.error < 0.05:
+        elif pair.error < (_FOUR_BIT_ERROR if len(pair.shape) > 1 else 0.05):
             text += "; if it is meant to be rounded or quantised, declare its precision"
     return Cause("parameter", text)
 

@@ -34,6 +34,10 @@ class _Shared:
             return None
         rows, slots, other_rows, other_slots = self._table
         (batch, length), (other_batch, other_length) = self._sizes
+        firsts = ours[0], theirs[0]
+        # T5's relative positions are queries by keys, and the queries may number as the batch does.
+        is_square = firsts == (length, other_length)
+        is_square &= firsts not in ((batch, other_batch), (1, 1))
         # Four axes are usually batch, head, token and channel.
         for axis in (2, 1) if len(ours) == 4 else range(1, min(len(ours), 3)):
             if (
@@ -41,13 +45,14 @@ class _Shared:
                 and ours[0] in (1, batch)
                 and theirs[0] in (1, other_batch)
                 and _without(ours, axis) == _without(theirs, axis)
+                and not is_square
             ):
                 between = [slice(None)] * (axis - 1)
                 return self._placement(
                     (rows % ours[0], *between, slots),
                     (other_rows % theirs[0], *between, other_slots),
                 )
-        if (ours[0], theirs[0]) == (batch * length, other_batch * other_length) and (
+        if firsts == (batch * length, other_batch * other_length) and (
             ours[1:] == theirs[1:] and (len(ours) > 1 or length > 1)
         ):
             return self._placement(
@@ -63,7 +68,7 @@ class _Shared:
 
     def _place_last(self, ours: Shape, theirs: Shape) -> Placement | None:
         """`generate()` computes logits for the last slot alone."""
-        if len(ours) != 3 or ours[2] != theirs[2] or (ours[1] == theirs[1] and self.ends_together):
+        if len(ours) != 3 or ours[2] != theirs[2] or (ours[1] == theirs[1] and self.same_layout):
             return None
         table = self._table.copy()
         for side, (shape, (batch, length)) in enumerate(

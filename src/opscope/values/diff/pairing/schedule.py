@@ -4,18 +4,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opscope.messages import counted
 from opscope.values.diff.llama_cpp import has_llama_cpp
-from opscope.values.diff.pairing.overlap import Overlap
-from opscope.values.diff.pairing.tokens import (
-    DECODER,
-    MAIN,
-    Streams,
-    has_padding,
-    read_streams,
-    token_rows,
+from opscope.values.diff.pairing.generations import (
+    Generation,
+    generations_of,
+    match_sequences,
+    size_of,
 )
+from opscope.values.diff.pairing.overlap import Overlap
+from opscope.values.diff.pairing.tokens import Streams, has_padding, read_streams, token_rows
 from opscope.values.diff.reader import RawRound
 from opscope.values.diff.rows import StoredRound
 from opscope.values.diff.side import Side
@@ -30,18 +30,12 @@ class Step:
     has_hidden_padding: bool = False
 
 
-@dataclass
-class _Generation:
-    """A prompt's round and the decoding steps after it."""
+class _Alignment(NamedTuple):
+    """Where a round's tokens were on each side, which the next decoding step goes on from."""
 
-    rounds: list[tuple[list[StoredRound], Streams]]
-
-    def sequences(self) -> list[tuple[int, ...]]:
-        first = self.rounds[0][1]
-        stream = first.get(MAIN) or first[DECODER]
-        parts = [stream] if DECODER in first else [streams[MAIN] for _, streams in self.rounds]
-        rows = range(len(stream.positions))
-        return [tuple(itertools.chain(*(part.ids_of(row) for part in parts))) for row in rows]
+    ours: Streams
+    theirs: Streams
+    batch_rows: dict[int, int]
 
 
 class Schedule:
@@ -51,6 +45,7 @@ class Schedule:
         self.last_round = math.inf
         # It is offered each pair of single rounds first, and says whether it has dealt with them.
         self.skim: Callable[[RawRound, RawRound], bool] = lambda ours, theirs: False
+        self._aligned: _Alignment | None = None
 
     def __iter__(self) -> Iterator[tuple[StoredRound, list[Step]]]:
         ours, theirs = list(self._reference.readers), list(self._candidate.readers)
@@ -84,7 +79,7 @@ class Schedule:
             first, other_first = next(ours), next(theirs)
             ours = (rounds for rounds in itertools.chain([first], ours))
             theirs = (rounds for rounds in itertools.chain([other_first], theirs))
-            sizes = _size(first[0].build()), _size(other_first[0].build())
+            sizes = size_of(first[0].build()), size_of(other_first[0].build())
             is_cut_short = not is_one_cached or min(len(numbers), len(others)) == 1
             if all(sizes) and (is_cut_up or not (sizes[0] == sizes[1] and is_cut_short)):
                 yield from self._by_tokens(list(map(_built, ours)), list(map(_built, theirs)))
@@ -110,6 +105,7 @@ class Schedule:
                 yield built, [self._step(built, _built(rounds))]
 
     def _step(self, round: StoredRound, ranks: list[StoredRound]) -> Step:
+        before, self._aligned = self._continued(round, ranks[0]), None
         rows = token_rows(round), token_rows(ranks[0])
         if not rows[0].keys() & rows[1].keys():
             return Step(ranks)
@@ -117,8 +113,8 @@ class Schedule:
         is_padded = any(has_padding(mask) for side in rows for _, mask in side.values())
         if shapes[0] == shapes[1] and not is_padded:
             return Step(ranks)
-        ours = read_streams(self._reference, round, None)
-        theirs = read_streams(self._candidate, ranks[0], None)
+        ours = read_streams(self._reference, round, before.ours if before else None)
+        theirs = read_streams(self._candidate, ranks[0], before.theirs if before else None)
         if ours is None or theirs is None:
             return Step(ranks, has_hidden_padding=True)
         # Masks that keep different numbers of tokens are different inputs, not different padding.
@@ -127,24 +123,43 @@ class Schedule:
             (ours[n].lengths() != theirs[n].lengths()).any() for n in common
         ):
             return Step(ranks)
-        generations = _Generation([([round], ours)]), _Generation([(ranks, theirs)])
+        generations = Generation([([round], ours)]), Generation([(ranks, theirs)])
         if len(ranks) > 1 and len(generations[0].sequences()) != len(generations[1].sequences()):
             return Step(ranks)  # Each rank has a share of the batch.
-        (batch_rows,) = _match_sequences([generations[0]], [generations[1]])
-        overlap = Overlap(ours, theirs, batch_rows[0])
-        return Step(ranks, overlap if overlap.count else None)
+        # A decoding step's one token says little about which sequence it belongs to.
+        if before is None:
+            batch_rows = next(match_sequences([generations[0]], [generations[1]]))[0]
+        else:
+            batch_rows = before.batch_rows
+        overlap = Overlap(ours, theirs, batch_rows)
+        if not overlap.count:
+            return Step(ranks)
+        self._aligned = _Alignment(ours, theirs, batch_rows)
+        return Step(ranks, overlap)
+
+    def _continued(self, ours: StoredRound, theirs: StoredRound) -> _Alignment | None:
+        """Return the last alignment, if both rounds decode its batches further."""
+        last = self._aligned
+        if last is None or not (ours.is_decode and theirs.is_decode):
+            return None
+        is_same_batch = all(
+            size_of(round)[:1] == stream.positions.shape[:1]
+            for round, streams in ((ours, last.ours), (theirs, last.theirs))
+            for stream in streams.values()
+        )
+        return last if is_same_batch else None
 
     def _by_tokens(
         self, ours: list[list[StoredRound]], theirs: list[list[StoredRound]]
     ) -> Iterator[tuple[StoredRound, list[Step]]]:
-        generations = _generations(self._reference, ours, theirs)
-        others = _generations(self._candidate, theirs, ours)
+        generations = generations_of(self._reference, ours, theirs)
+        others = generations_of(self._candidate, theirs, ours)
         if not generations or not others:
             self._notice("padded batches can be aligned by token only if their values are stored")
             return
         used: set[int] = set()
         for generation, found in zip(
-            generations, _match_sequences(generations, others), strict=True
+            generations, match_sequences(generations, others), strict=True
         ):
             for (round,), streams in generation.rounds:
                 steps = [
@@ -169,65 +184,6 @@ class Schedule:
 
 def _built(rounds: list[RawRound]) -> list[StoredRound]:
     return [round.build() for round in rounds]
-
-
-def _size(round: StoredRound) -> tuple[int, ...]:
-    """Return the batch size and the length of the stream that grows."""
-    rows = token_rows(round)
-    tokens, _ = rows.get(DECODER) or rows.get(MAIN) or (None, None)
-    return (tokens.shape or ())[:2] if tokens else ()
-
-
-def _generations(
-    side: Side, rounds: list[list[StoredRound]], others: list[list[StoredRound]]
-) -> list[_Generation]:
-    # A model that keeps its cache to itself shows no stage, but its pieces add up.
-    sizes, whole = [_size(ranks[0]) for ranks in rounds], _size(others[0][0])
-    is_pieces = (
-        len(others) == 1
-        and all(size[:1] == whole[:1] for size in sizes)
-        and sum(size[1] for size in sizes) <= whole[1]
-    )
-    generations: list[_Generation] = []
-    for ranks, size in zip(rounds, sizes, strict=True):
-        continues = bool(generations) and (ranks[0].is_decode or is_pieces)
-        continues = continues and size[:1] == _size(generations[-1].rounds[0][0][0])[:1]
-        streams = read_streams(side, ranks[0], generations[-1].rounds[-1][1] if continues else None)
-        if streams is None:
-            return []
-        if continues:
-            generations[-1].rounds.append((ranks, streams))
-        elif streams:
-            generations.append(_Generation([(ranks, streams)]))
-    return generations
-
-
-def _match_sequences(
-    ours: list[_Generation], theirs: list[_Generation]
-) -> Iterator[dict[int, dict[int, int]]]:
-    """For each generation, yield its batch rows' counterparts, grouped by their generation."""
-    others = [
-        (nth, row, ids) for nth, g in enumerate(theirs) for row, ids in enumerate(g.sequences())
-    ]
-    sequences = [generation.sequences() for generation in ours]
-    in_order = len(others) == sum(map(len, sequences)) and len(ours) == len(theirs)
-    position = 0
-    for batch in sequences:
-        found: dict[int, dict[int, int]] = {}
-        for row, ids in enumerate(batch):
-            # One must begin with the other. Among those the longest wins, and then the nearest.
-            shared = [
-                (len(ids) == len(other), length, -abs(at - position), at)
-                for at, (*_, other) in enumerate(others)
-                if (length := min(len(ids), len(other))) and ids[:length] == other[:length]
-            ]
-            at = max(shared)[-1] if shared and not in_order else position
-            is_spare = not shared and bool(ids) and len(others) < sum(map(len, sequences))
-            if at < len(others) and not is_spare:
-                found.setdefault(others[at][0], {})[row] = others[at][1]
-            position += 1
-        # With nothing in common, the first sequences will show that the inputs differ.
-        yield found or ({0: {0: 0}} if len(ours) == 1 else {})
 
 
 def _listed(numbers: Sequence[int]) -> str:

@@ -21,6 +21,8 @@ class TunedModules:
         """Return the pairs that can be compared, and forget the weights that were packed."""
         if self._packed:
             match.reference_only[:] = [r for r in match.reference_only if not self._is_packed(r)]
+            # An empty parameter stands in for them, to tell the dtype.
+            match.candidate_only[:] = [r for r in match.candidate_only if not _is_stand_in(r)]
         if not any(self._absorbed):
             return pairs
         ours = _premature(match.reference.tensors, self._absorbed[0])
@@ -31,6 +33,10 @@ class TunedModules:
 
     def _is_packed(self, row: StoredTensor) -> bool:
         return row.role == "parameter" and full_name(row).rpartition(".")[0] in self._packed
+
+
+def _is_stand_in(row: StoredTensor) -> bool:
+    return row.role == "parameter" and row.shape == (0,)
 
 
 def _premature(rows: list[StoredTensor], absorbed: set[str]) -> set[StoredTensor]:

@@ -60,7 +60,19 @@ class Noise(ObservingMode):
             *map(disturbed, kernel.argument_names, args),
             **{name: disturbed(name, value) for name, value in kwargs.items()},
         )
+        if not (is_pointwise or kernel.writes) and precision.digits >= FLOAT32.digits:
+            result = self._accumulated(result, math.sqrt(terms) * precision.roundoff)
         return self._result(result, precision, bool(kernel.writes), is_pointwise)
+
+    def _accumulated(self, result: Any, size: float) -> Any:
+        """Each addition rounds the sum so far. Where terms share a sign, that dwarfs any one."""
+        if not _is_plain_float(result) or result.dtype.itemsize < 4:
+            return result
+        moved = torch.where(result == result.round(), result, self._moved(result, size))
+        return torch.empty_like(result).copy_(_unless_overflow(result, moved))
+
+    def _moved(self, tensor: Tensor, size: float) -> Tensor:
+        return torch.addcmul(tensor, tensor, self._uniform(tensor) - 0.5, value=2 * size)
 
     def _operand(
         self, tensor: Tensor, precision: Precision, terms: int, is_pointwise: bool
@@ -79,7 +91,7 @@ class Noise(ObservingMode):
         # roundings. Where the tensor is no finer than the format, this stands for its rounding too.
         size = math.sqrt(terms) * min(precision.roundoff, FLOAT32.roundoff) + precision.roundoff
         wide = tensor if tensor.dtype.itemsize >= 4 else tensor.float()
-        moved = torch.addcmul(wide, wide, self._uniform(wide) - 0.5, value=2 * size)
+        moved = self._moved(wide, size)
         if wide is not tensor:
             moved = self._round(moved, of_dtype(_dtype_name(tensor))).to(tensor.dtype)
         # Positions and masks are whole numbers, and are exact.
