@@ -1,7 +1,8 @@
 """What `opscope report` makes of runs of a million events: its time, the page's size, its opening.
 
 Usage: python benchmarks/report_scale.py [--events 1000000] [--kinds profile dump] [--keep FOLDER]
-It needs Chromium. "Drawn" is from asking for the file until the last chart of the page stands.
+It needs Chromium. From asking for the file, "open" is until its tables and first chart stand, and
+"drawn" until the last chart does.
 """
 
 import argparse
@@ -82,13 +83,15 @@ def build(kind: str, out: Path, events: int) -> None:
         record(kind, out, math.ceil(events / record(kind, out, 1)))
 
 
-def seconds_until_drawn(file: Path) -> float:
+def seconds_until_open_and_drawn(file: Path) -> tuple[float, float]:
     with browsing.opened(file) as report:
         report.page.goto("about:blank")
         start = time.perf_counter()
         report.page.goto(file.as_uri())
+        report.page.wait_for_selector(".drawing:not(:empty)")
+        open_s = time.perf_counter() - start
         report.page.wait_for_selector("body[data-ready]")
-        return time.perf_counter() - start
+        return open_s, time.perf_counter() - start
 
 
 def measure(name: str, runs: list[Path], file: Path) -> None:
@@ -96,10 +99,11 @@ def measure(name: str, runs: list[Path], file: Path) -> None:
     usage = measured_process.run([*command, "--force"])
     if usage.stderr:
         sys.exit(usage.stderr)
-    drawn_s = statistics.median(seconds_until_drawn(file) for _ in range(OPENINGS))
+    openings = [seconds_until_open_and_drawn(file) for _ in range(OPENINGS)]
+    open_s, drawn_s = map(statistics.median, zip(*openings, strict=True))
     print(
         f"| {name} | {usage.seconds:.1f} | {usage.peak_bytes / 1e6:,.0f} "
-        f"| {file.stat().st_size / 1e6:.1f} | {drawn_s:.1f} |",
+        f"| {file.stat().st_size / 1e6:.1f} | {open_s:.1f} | {drawn_s:.1f} |",
         flush=True,
     )
 
@@ -112,7 +116,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder for the runs, which are then reused")
     options = parser.parse_args()
 
-    print("| Run | Writing s | Peak MB | Page MB | Drawn s |\n|---|--:|--:|--:|--:|")
+    print("| Run | Writing s | Peak MB | Page MB | Open s | Drawn s |\n|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(options.keep or scratch).absolute()
         folder.mkdir(parents=True, exist_ok=True)

@@ -156,8 +156,11 @@ def test_a_tree_is_walked_by_keyboard(browse, file):
 
 
 def test_a_narrow_page_fits_and_no_button_leaves_it(browse, file):
-    with browse(file, width=400) as report:
-        assert report.page.evaluate("document.documentElement.scrollWidth") == 400
+    with browse(file) as report:
+        report.page.set_viewport_size({"width": 400, "height": 900})
+        report.page.wait_for_function("() => document.documentElement.scrollWidth === 400")
+        report.page.wait_for_selector("body:not([aria-busy])")
+        assert report.card("Points").bounding_box()["height"] > 340
         buttons = report.card("Points").locator(".modebar-btn")
         titles = buttons.evaluate_all("all => all.map(each => each.dataset.title.split(' ')[0])")
         assert titles == ["Zoom", "Pan", "Reset", "Download"]

@@ -48,7 +48,7 @@ def run(out):
 
 
 def test_the_views_of_a_sweep_are_linked(cli, browse, run, tmp_path):
-    alone = [Op(op.path, op.kernel, 600 if op.regions else 2 * op.serial) for op in model_ops()]
+    alone = [Op(op.path, op.kernel, 400 if op.regions else 2 * op.serial) for op in model_ops()]
     Builder(run / "sweep" / "threads-1", threads=1).round(alone).close()
     cli("report", run, "-o", "page.html")
     with browse(tmp_path / "page.html") as report:
@@ -57,10 +57,10 @@ def test_the_views_of_a_sweep_are_linked(cli, browse, run, tmp_path):
             ["blocks.0", "260 µs"],
             ["blocks.1", "260 µs"],
         ]
-        # 1,300 us against 540 us in ops, and 5 us between them.
+        # 900 us against 540 us in ops, and 5 us between them.
         assert report.data("Thread scaling")["series"][0]["y"] == [
             1,
-            pytest.approx(1305 / 545, 1e-4),
+            pytest.approx(905 / 545, 1e-4),
         ]
         points, roof = report.data("Roofline")["series"]
         assert (points["x"], points["y"]) == ([5, 5], [1_100_000 / 220e-6] * 2)
@@ -86,11 +86,11 @@ def test_each_thread_has_a_lane_with_its_waits(out):
     op = Op("blocks.0.mlp", "aten.mm", 10, (((0, 96, 4), (10, 50, 0)), ((0, 5, 0),)))
     timeline = cards_of(Builder(out).round([op]).close())["Timeline"]
     assert timeline.lanes == ["rounds", "layers", "thread 0", "thread 1"]
-    assert stretches(timeline, "layers") == [(3, 118, "layer", "blocks.0")]
+    assert stretches(timeline, "layers") == [(3, 118, "round or layer", "blocks.0")]
     assert [stretch[:3] for stretch in stretches(timeline, "thread 0")] == [
         (3, 13, "serial"),
         (13, 109, "work"),
-        (109, 113, "inner wait"),
+        (109, 113, "barrier"),
         (113, 118, "serial"),  # A region of one thread.
     ]
     assert stretches(timeline, "thread 1") == [
@@ -124,7 +124,7 @@ def test_an_empty_a_killed_and_a_devices_run_are_shown(tmp_path):
     assert "did not finish" in section.remarks[-1].text
     assert "--threads 1,2,4" in section.notices[-1]
     cards = {card.title: card for card in section.cards}
-    assert stretches(cards["Timeline"], "cuda:0") == [(3, 8, "threads unseen", "head/aten.mm")]
+    assert stretches(cards["Timeline"], "cuda:0") == [(3, 8, "work", "head/aten.mm")]
     assert "no roof" in cards["Roofline: forward"].note
 
 

@@ -13,8 +13,8 @@ from opscope.timing.reader import Chunk, Reader
 from opscope.timing.timeline import origins_ns, pass_title
 from opscope.timing.tree import op_name
 
-KINDS = ("round", "layer", "work", "serial", "wake-up", "barrier", "inner wait", "threads unseen")
-_ROUND, _LAYER, _WORK, _SERIAL, _WAKE_UP, _BARRIER, _INNER, _UNSEEN = range(len(KINDS))
+KINDS = ("round or layer", "work", "serial", "wake-up", "barrier", "threads unseen")
+_WHOLE, _WORK, _SERIAL, _WAKE_UP, _BARRIER, _UNSEEN = range(len(KINDS))
 _SPAN_COLUMNS = ("state", "layer", "backend", "start_ns", "end_ns")
 # Where a lane stands among its caller's. Threads stand by their numbers.
 _ROUNDS_AT, _LAYERS_AT, _DEVICES_AT = -2, -1, 1 << 30
@@ -99,7 +99,7 @@ class Lanes:
                 chunk.pass_,
                 *(integers(rows[name]) - self._origin_ns for name in ("start_ns", "end_ns")),
                 mapped(lane, chunk.pass_, rows["backend"]),
-                np.where(chunk.has("backend", "cpu"), _SERIAL, _UNSEEN),
+                mapped(_kind_of_op, rows["backend"]),
                 mapped(label, chunk.place, rows["layer"]),
                 mapped(lambda layer: self._named(layer_name(layer)), rows["layer"]),
             ]
@@ -108,7 +108,8 @@ class Lanes:
     def _rounds_and_layers(self, ops: _Ops) -> Iterator[Integers]:
         """Each is drawn from the first to the last of a run of its ops."""
         lane = mapped(lambda pass_: self._lane(pass_, _ROUNDS_AT, "rounds"), ops.pass_)
-        ops = _Ops(*np.stack(ops)[:, np.lexsort((ops.start_ns, lane))])
+        order = np.lexsort((ops.start_ns, lane))
+        ops, lane = _Ops(*np.stack(ops)[:, order]), lane[order]
 
         def runs(*keys: Integers) -> tuple[Integers, Integers, Integers]:
             first = np.flatnonzero(np.diff(keys, prepend=-1).any(axis=0))
@@ -120,12 +121,11 @@ class Lanes:
             key = self._reader.passes[pass_][:2]
             earliest, latest = self.bounds_ns.get(key, (start, end))
             self.bounds_ns[key] = min(earliest, start), max(latest, end)
-        lane = mapped(lambda pass_: self._lane(pass_, _ROUNDS_AT, "rounds"), passes)
-        yield _stacked(start_ns, end_ns, lane, _ROUND, mapped(self._round, passes))
+        yield _stacked(start_ns, end_ns, lane[first], _WHOLE, mapped(self._round, passes))
 
         first, start_ns, end_ns = runs(ops.pass_, ops.layer)
         lane = mapped(lambda pass_: self._lane(pass_, _LAYERS_AT, "layers"), ops.pass_[first])
-        yield _stacked(start_ns, end_ns, lane, _LAYER, ops.layer[first])
+        yield _stacked(start_ns, end_ns, lane, _WHOLE, ops.layer[first])
 
     def _regions(self, chunk: Chunk, ops: _Ops) -> tuple[Integers, Integers]:
         """Return the threads' stretches, and the op, end and fork of each of the caller's."""
@@ -141,12 +141,7 @@ class Lanes:
         )
         # Only the sum of a share's inner waits is known, so they stand at its end.
         fork, waits_from = start - times["wake_up"], np.maximum(sync - times["inner_wait"], start)
-        steps = {
-            _WAKE_UP: (fork, start),
-            _WORK: (start, waits_from),
-            _INNER: (waits_from, sync),
-            _BARRIER: (sync, end),
-        }
+        steps = {_WAKE_UP: (fork, start), _WORK: (start, waits_from), _BARRIER: (waits_from, end)}
         lane = mapped(lambda pass_, n: self._lane(pass_, n, f"thread {n}"), chunk.pass_, thread)
         label = ops.label[index]
         parts = [_stacked(*bounds, lane, kind, label)[:, kept] for kind, bounds in steps.items()]
@@ -163,6 +158,10 @@ class Lanes:
 
     def _named(self, name: str) -> int:
         return self.labels.setdefault(Label(name, name), len(self.labels))
+
+
+def _kind_of_op(backend: str | None) -> int:
+    return _SERIAL if backend == "cpu" else _WORK if is_device(backend) else _UNSEEN
 
 
 def _stacked(

@@ -21,7 +21,7 @@ from opscope.version import VERSION
 # A page's timelines share the first, at 27 bytes a span, and its tables the second.
 _SPANS, _ROWS = 160_000, 6_000
 _LEAST_SPANS, _LEAST_ROWS, _NOTEBOOK_ROWS = 4_000, 150, 60
-_SCRIPTS = ("selection", "theme", "tables", "charts", "timeline", "main")
+_SCRIPTS = ("selection", "theme", "queue", "tables", "charts", "timeline", "main")
 
 
 @dataclass(frozen=True)

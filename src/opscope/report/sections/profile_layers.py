@@ -46,7 +46,8 @@ def _cells(label: str, row: summary.Row) -> list[Cell]:
     parts_ns = row.work_ns, row.serial_ns, waits_ns, row.unseen_ns
     shares = [round(ns / max(row.time_ns, 1), 3) or None for ns in parts_ns]
     rates = row.flops_per_s, row.bytes_per_s
-    return [label, row.time_ns, row.share, row.calls, *shares, *rates, row.peak_memory_bytes]
+    time = row.time_ns, round(row.share, 4)
+    return [label, *time, row.calls, *shares, *rates, row.peak_memory_bytes]
 
 
 def _labels(tree: Sequence[Branch]) -> Iterator[str]:

@@ -14,20 +14,12 @@ from opscope.timing.summary import SectionSummary
 _MOST_LANES, _MOST_SHARES = 96, 2_500_000
 _MOST_BARS = 64
 _TONES: dict[str, Tone] = {
-    "round": "muted",
-    "layer": "muted",
+    "round or layer": "muted",
     "work": "good",
     "wake-up": "warn",
     "barrier": "bad",
     "idle": "muted",
-}
-_FIELDS = {
-    "work": "work_ns",
-    "serial": "serial_ns",
-    "wake-up": "wake_up_ns",
-    "barrier": "barrier_ns",
-    "inner wait": "inner_wait_ns",
-    "idle": "idle_ns",
+    "threads unseen": "muted",
 }
 
 
@@ -54,12 +46,10 @@ def timeline(profile: Profile, main: Section) -> Timeline:
     start_ns, end_ns, lane, kind, label = found.stretches
     lanes = sorted(found.lanes)
     position = np.argsort([found.lanes[each] for each in lanes])
-    # Rounds and layers have lanes of their own, and need only one colour.
-    kind = np.maximum(kind, KINDS.index("layer"))
     is_used = np.bincount(kind, minlength=len(KINDS)) > 0
     kinds = [name for name, used in zip(KINDS, is_used, strict=True) if used]
-    if "inner wait" in kinds:
-        note += " Inner waits are drawn at the end of the share that they fell in."
+    if "barrier" in kinds:
+        note += " Waits at barriers in the middle of a thread's share are drawn at its end."
     return Timeline(
         title="Timeline",
         note=note,
@@ -97,7 +87,13 @@ def thread_bars(part: SectionSummary) -> Iterator[Chart]:
         return
     has_ranks = len(part.round_ns_by_rank) > 1
     threads = [f"rank {row.rank}: " * has_ranks + f"thread {row.thread}" for row in rows]
-    times = {name: [getattr(row, field) for row in rows] for name, field in _FIELDS.items()}
+    times = {
+        "work": [row.work_ns for row in rows],
+        "serial": [row.serial_ns for row in rows],
+        "wake-up": [row.wake_up_ns for row in rows],
+        "barrier": [row.barrier_ns + row.inner_wait_ns for row in rows],
+        "idle": [row.idle_ns for row in rows],
+    }
     note = "Means per round, within ops. A thread is idle while an op runs without it."
     if len(rows) < len(part.by_thread):
         note += f" Only {len(rows)} of {len(part.by_thread):,} threads are here."

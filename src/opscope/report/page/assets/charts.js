@@ -48,7 +48,9 @@ function axisOf(axis, values, letter) {
   Object.assign(layout, { type: axis.is_log ? "log" : "linear", tickformat: unit.ticks, ticksuffix: unit.suffix });
   // Nobody should have to count zeros.
   const smallestTick = axis.is_log ? least : values.reduce((a, b) => Math.max(a, Math.abs(b)), 0);
-  if (axis.unit === "number" && smallestTick > 0 && smallestTick < 1e-3) layout.tickformat = ".3~e";
+  if (axis.unit === "number" && smallestTick > 0 && smallestTick < 1e-3) {
+    Object.assign(layout, { tickformat: axis.is_log ? ".3~e" : "", exponentformat: "e" });
+  }
   if (axis.is_log) layout.dtick = decades > 2.5 ? Math.ceil(decades / 8) : decades > 0.7 ? "D2" : undefined;
   else if (axis.unit === "count" && new Set(values).size <= 10) layout.tickvals = [...new Set(values)];
   const title = axis.title ? `${inert(axis.title).replaceAll("%", "&#37;")}: ` : "";
@@ -76,9 +78,11 @@ function categoryAxis(layout, labels, letter) {
 // Drops the leading parts of a path while they say nothing, and cuts what is still long.
 function shortened(labels) {
   let short = labels;
-  const withoutHead = (label) => label.replace(/^[A-Za-z_]\w*\.(?=[A-Za-z_]\w*[./])/, "");
   for (let round = 0; round < 3 && short.some((label) => label.length > 14); round++) {
-    const shorter = short.map((label) => (label.startsWith("aten.") ? label : withoutHead(label)));
+    // A head that a long path can spare goes from the short ones too.
+    const heads = new Set(short.map((label) => label.match(/^[A-Za-z_]\w*\.(?=[A-Za-z_]\w*[./])/)?.[0]));
+    heads.delete("aten.");
+    const shorter = short.map((label) => label.replace(/^\w+\.(?=[A-Za-z_])/, (head) => (heads.has(head) ? "" : head)));
     if (new Set(shorter).size === new Set(labels).size) short = shorter;
   }
   return short.map((label) => (label.length > 38 ? `…${label.slice(-37)}` : label));
@@ -229,6 +233,7 @@ function icicleFigure(card, lit) {
   // plotly draws nothing if rounding leaves children a hair above their parent.
   const own = card.nodes.map((node) => node.value);
   for (const node of card.nodes) if (node.parent !== null) own[node.parent] -= node.value;
+  const fills = card.nodes.map((node) => (lit && !lit.has(node.name) ? theme.line : colourOf(node)));
   const trace = {
     type: "icicle",
     ids: card.nodes.map((_, index) => `n${index}`),
@@ -243,34 +248,11 @@ function icicleFigure(card, lit) {
     maxdepth: 4,
     tiling: { orientation: "v", pad: 1 },
     leaf: { opacity: 1 },
-    marker: {
-      colors: card.nodes.map((node) => (lit && !lit.has(node.name) ? theme.line : colourOf(node))),
-      line: { color: theme.card, width: 0.5 },
-    },
+    insidetextfont: { color: fills.map(inkOn) },
+    marker: { colors: fills, line: { color: theme.card, width: 0.5 } },
   };
   const layout = { height: 300, uniformtext: { minsize: 10, mode: "hide" } };
   return { traces: [trace], layout, nameOf: (point) => card.nodes[point.pointNumber]?.name };
-}
-
-// A page may have dozens of figures. They follow a selection one at a time, those in view first.
-const stale = new Map();
-
-function repaintSoon(element, paint) {
-  if (!stale.size) setTimeout(repaintNext);
-  stale.set(element, paint);
-  document.body.ariaBusy = true;
-}
-
-function repaintNext() {
-  const isInView = ([element]) => {
-    const { top, bottom } = element.getBoundingClientRect();
-    return bottom > 0 && top < innerHeight;
-  };
-  const [element, paint] = [...stale].find(isInView) ?? [...stale][0];
-  stale.delete(element);
-  if (stale.size) setTimeout(repaintNext);
-  else document.body.ariaBusy = null;
-  paint();
 }
 
 function drawChart(element, card, names) {
@@ -280,7 +262,7 @@ function drawChart(element, card, names) {
 
   function paint() {
     const lit = spotlight(names);
-    const state = [theme.isDark, ...(lit ?? [])].join(" ");
+    const state = [theme.isDark, element.clientWidth, ...(lit ?? [])].join(" ");
     if (state === shown) return;
     shown = state;
     figure = build(card, lit, element.clientWidth);
@@ -292,13 +274,15 @@ function drawChart(element, card, names) {
       font: { color: theme.text, family: "system-ui, sans-serif", size: 12 },
       hoverlabel: { bgcolor: theme.card, bordercolor: theme.line, font: { color: theme.text }, align: "left" },
       hovermode: "closest",
-      legend: { orientation: "h", traceorder: "normal", x: 0, y: 1, yanchor: "bottom" },
+      legend: { orientation: "h", traceorder: "normal", itemsizing: "constant", x: 0, y: 1, yanchor: "bottom" },
       margin: { l: 10, r: 14, t: 24, b: 10 },
       modebar: { bgcolor: theme.card, color: theme.muted, activecolor: theme.text },
       uirevision: true,
       ...figure.layout,
     };
     const modeBarButtons = [figure.layout.xaxis ? ["zoom2d", "pan2d", "resetScale2d", "toImage"] : ["toImage"]];
+    // Once the window is resized, plotly takes its height from the element.
+    element.style.height = `${layout.height}px`;
     Plotly.react(element, figure.traces, layout, { responsive: true, displaylogo: false, modeBarButtons });
   }
 
@@ -312,7 +296,8 @@ function drawChart(element, card, names) {
   countLit();
   follow(() => {
     countLit();
-    repaintSoon(element, paint);
+    drawSoon(element, paint);
   });
+  addEventListener("resize", () => drawSoon(element, paint));
   painters.push(paint);
 }

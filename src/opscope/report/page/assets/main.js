@@ -84,7 +84,7 @@ function fillRows(cards) {
   }
 }
 
-async function start() {
+function start() {
   setTheme(systemIsDark.matches);
   systemIsDark.onchange = () => setTheme(systemIsDark.matches);
   document.querySelectorAll(".cards").forEach(fillRows);
@@ -96,13 +96,14 @@ async function start() {
   const listed = [...document.querySelectorAll("[data-name]")].map((element) => element.dataset.name);
   startHeader([...new Set([...listed, ...drawings.flatMap((drawing) => drawing.names)])].filter(Boolean));
   startPointerAndKeys();
-  for (const { element, card, names } of drawings) {
-    // One at a time, so that the page can be read and used meanwhile.
-    await new Promise((resume) => setTimeout(resume));
-    if (card.type === "Timeline") new Timeline(element, card);
-    else drawChart(element, card, names);
-  }
-  document.body.dataset.ready = "";
+  // plotly comes after this script, as it takes the longest to load.
+  document.addEventListener("DOMContentLoaded", () => {
+    for (const { element, card, names } of drawings) {
+      drawSoon(element, () => (card.type === "Timeline" ? new Timeline(element, card) : drawChart(element, card, names)));
+    }
+    // The head is never in view, so this comes last.
+    drawSoon(document.head, () => (document.body.dataset.ready = ""));
+  });
 }
 
 start();

@@ -21,3 +21,8 @@ function coloursOf(tones) {
   let next = 0;
   return tones.map((tone) => theme[tone] ?? theme.palette[next++ % theme.palette.length]);
 }
+
+// The colour of text on a fill. The greys are near the card's colour, and all others far from it.
+function inkOn(fill) {
+  return fill === theme.muted || fill === theme.line ? theme.text : theme.card;
+}

@@ -185,7 +185,7 @@ class Timeline {
       Object.assign(pen, { globalAlpha: isDim ? DIMMED : 1, fillStyle: colours[this.kind[index]] });
       pen.fillRect(left, top, right - left - (right - left > 4 ? 0.7 : 0), barHeight);
       if (right - left > 14 && laneHeight > 15) {
-        pen.fillStyle = theme.isDark ? "#10131a" : "#fff";
+        pen.fillStyle = inkOn(colours[this.kind[index]]);
         pen.fillText(endOf(pen, text, right - left - 6), left + 3, top + barHeight / 2 + 1);
       }
     }
