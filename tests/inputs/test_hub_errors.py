@@ -11,7 +11,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers as tf
-from inputs.tiny_checkpoints import IMAGE, TEXT, WAVE, edit_config, loaded, save
+from inputs.tiny_checkpoints import IMAGE, T5, TEXT, WAVE, edit_config, loaded, save
 
 from opscope.errors import InputError
 from opscope.inputs.hub_files import hub_file
@@ -240,6 +240,15 @@ def test_a_reader_is_not_installed(tmp_path, monkeypatch, module, package, model
         InputError, match=f"needs the {package} package; run pip install '{package}"
     ):
         loaded(tmp_path, data=tmp_path / file)
+
+
+@pytest.mark.parametrize("package", ["sentencepiece", "protobuf"])
+def test_a_sentencepiece_file_cannot_be_read(tmp_path, monkeypatch, package):
+    save(tmp_path, "T5Model", T5)
+    (tmp_path / "spiece.model").write_bytes(b"unread")
+    monkeypatch.setattr(tf.utils, f"is_{package}_available", lambda: False)
+    with pytest.raises(InputError, match=f"tokenizer needs the {package} package; run pip install"):
+        loaded(tmp_path)
 
 
 @pytest.mark.skipif(tf.utils.is_timm_available(), reason="timm is installed")

@@ -16,7 +16,7 @@ _DISTRIBUTIONS = {"PIL": "pillow"}
 
 
 def install_command(package: str) -> str:
-    """Return the command that installs a package, with the rest of its extra if it is in one."""
+    """Return the command that installs a package, and the rest of an extra that it leads."""
     extras: dict[str, list[str]] = {}
     for line in metadata.requires("opscope") or ():
         requirement, _, marker = line.partition(";")

@@ -1,7 +1,6 @@
 """Turning what transformers and the Hub raise into one message with a fix."""
 
 import contextlib
-import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -91,9 +90,17 @@ def _file_problem(error: Exception) -> str | None:
             f'transformers does not know the model type "{found[1]}"; '
             "check config.json, or run pip install --upgrade transformers"
         )
-    if "sentencepiece" in text.lower() and not importlib.util.find_spec("sentencepiece"):
-        fix = install_command("sentencepiece")
-        return f"its tokenizer needs the sentencepiece package; run {fix}"
+    # Unable to read a SentencePiece file, transformers takes it for one of tiktoken's.
+    if re.search("sentencepiece|tiktoken", text, re.I) and (package := _missing_reader()):
+        return f"its tokenizer needs the {package} package; run {install_command(package)}"
     if "`model_type` key" in text:
         return 'it has no config.json with a "model_type"; give a model saved by transformers'
     return None
+
+
+def _missing_reader() -> str | None:
+    from transformers import utils
+
+    if not utils.is_sentencepiece_available():
+        return "sentencepiece"
+    return None if utils.is_protobuf_available() else "protobuf"
