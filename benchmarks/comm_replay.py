@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from opscope.api.workloads.replaying import task_of_flags
+from opscope.api.workloads.replay_tasks import task_of_flags
 from opscope.comm.replaying.launching import run_ranks
 from opscope.comm.replaying.rank import RankReplay
 from opscope.comm.replaying.results import summarise

@@ -194,6 +194,22 @@ def test_a_prediction_has_the_schedule_of_one_forward_one_backward(cli, out):
     assert cards["Memory"].series[0].x[-1] == answer["memory_bytes"]
 
 
+def test_a_sharded_micro_batch_is_drawn_as_two_passes(cli, out):
+    flags = ["--frame", "FSDP", "--world_size", 2, "--compute_time", 1000]
+    cli("comm", "predict", *TINY, *flags, "-o", out)
+    passes = [row for row in rows_of(out) if row["micro_batch"] is not None]
+    assert [(row["phase"][0], row["micro_batch"], row["after"]) for row in passes] == [
+        ("f", 0, []),
+        ("b", 0, [0]),
+        ("f", 1, [1]),
+        ("b", 1, [2]),
+    ]
+    cli("comm", "generate", *TINY, *flags, "-o", "generated")
+    kernels = [row for row in rows_of(out.parent / "generated") if row["op"] == "compute"]
+    forward = sum((row["phase"], row["micro_batch"]) == ("forward", 0) for row in kernels)
+    assert passes[0]["duration_ns"] == pytest.approx(forward * 1e6, rel=0.01)
+
+
 def test_a_plan_of_which_nothing_fits_says_by_how_much(cli, out):
     cli("comm", "plan", "-m", 175, "--world_size", 1, "--global_batch", 1, "-o", out, code=1)
     cards = Cards(out)

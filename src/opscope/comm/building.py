@@ -1,10 +1,10 @@
 """From flags to a job: presets, defaults, and a word for each flag that changes nothing."""
 
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from opscope.comm.describing import describe_model
-from opscope.comm.flags import SECTIONS, Flags, switched_on
+from opscope.comm.flags import Flags, switched_on
+from opscope.comm.idle_flags import MEGATRON_FLAGS, SWEEP_FLAGS, ZERO_FLAGS, idle_flags
 from opscope.comm.job import Job, Sweep, Zero
 from opscope.comm.layout import Layout
 from opscope.comm.presets import DEEPSEEK, LLAMA_MODELS, MEGATRON_MODELS, SUITE
@@ -33,15 +33,6 @@ _SETTINGS = {
     "cp_comm_type": "cp_comm_type",
     "ddp_bucket_size": "bucket_size",
 }
-_MEGATRON_SETTINGS = {
-    "use_distributed_optimizer": "distributed_optimizer",
-    "overlap_grad_reduce": "overlap_grad_reduce",
-    "overlap_param_gather": "overlap_param_gather",
-    "overlap_p2p_comm": "overlap_p2p_comm",
-    "make_vocab_size_divisible_by": "vocab_multiple",
-}
-_ZERO = [field.name for field in dataclasses.fields(Zero)][1:]
-_SWEEP = {"begin_size": "begin_bytes", "end_size": "end_bytes", "iter_num": "iterations"}
 
 
 def build_job(typed: Flags, notify: Notify = say) -> Job:
@@ -57,7 +48,7 @@ def build_job(typed: Flags, notify: Notify = say) -> Job:
         clash = str(error).partition(";")[0]
         notices = [f"-m {flags['model_size']} is used without its {sizes}, as {clash}"]
         job = _job(flags, notices.append)
-    for names, why in _idle_flags(job):
+    for names, why in idle_flags(job):
         if idle := [f"--{name}" for name in switched_on(typed, names)]:
             notices.append(f"{', '.join(idle)}: no effect, as {why}")
     for notice in notices:
@@ -69,7 +60,7 @@ def _job(flags: Flags, notify: Notify) -> Job:
     frame = "Megatron" if flags["frame"] == "DeepSeek" else flags["frame"]
     layout = Layout(**_picked(flags, _LAYOUT))
     model = describe_model(flags, notify)
-    settings = _picked(flags, _SETTINGS | (_MEGATRON_SETTINGS if frame == "Megatron" else {}))
+    settings = _picked(flags, _SETTINGS | (MEGATRON_FLAGS if frame == "Megatron" else {}))
     is_training = frame != "inference"
     recompute = "selective" if flags.get("recompute_activations") else "none"
     if "seq_length" not in flags and 0 < model.positions < Job.seq_length:
@@ -86,8 +77,8 @@ def _job(flags: Flags, notify: Notify) -> Job:
         flash_attention=flags.get("use_flash_attn", frame != "Megatron") or layout.cp > 1,
         sequence_parallel=is_training and flags.get("enable_sequence_parallel", False),
         decoding=not is_training and flags.get("phase") == "decode",
-        zero=Zero(flags.get("zero_stage", 3), **{n: flags[n] for n in _ZERO if n in flags}),
-        sweep=Sweep(_swept(flags), **_picked({"end_size": _end_size(flags)} | flags, _SWEEP)),
+        zero=Zero(flags.get("zero_stage", 3), **{n: flags[n] for n in ZERO_FLAGS if n in flags}),
+        sweep=Sweep(_swept(flags), **_picked({"end_size": _end_size(flags)} | flags, SWEEP_FLAGS)),
         **settings,
     )
 
@@ -149,51 +140,3 @@ def _swept(flags: Flags) -> tuple[str, ...]:
         if op not in COLLECTIVES:
             raise InputError(f'--test_comm: "{op}" is no collective; use {", ".join(COLLECTIVES)}')
     return ops
-
-
-def _names(*titles: str) -> list[str]:
-    return [flag.name for title in titles for flag in SECTIONS[title]]
-
-
-def _idle_flags(job: Job) -> Iterator[tuple[list[str], str]]:
-    """The flags that cannot change this job, with the reason."""
-    frame, layout, model = job.frame, job.layout, job.model
-    other_frame = f"the frame is {frame}"
-    zero = ["zero_stage", "contiguous_gradients", *_ZERO]
-    yield _names("AICB's, but without effect"), "nothing that is generated depends on that"
-    if frame == "collective_test":
-        used = ("frame", "world_size", "rank", "dtype", "epoch_num", "model_name")
-        names = _names("Model", "Latent attention", "Experts", "Layout", "Step", "Overlap")
-        yield [name for name in (*names, *zero, "phase") if name not in used], other_frame
-        return
-    yield ["test_comm", *_SWEEP], other_frame
-    training = ["recompute", "recompute_activations", "grad_dtype", "enable_sequence_parallel"]
-    yield training if frame == "inference" else ["phase"], other_frame
-    if frame != "inference" and job.recompute != "selective":
-        yield ["recompute_activations"], f"--recompute is {job.recompute}"
-
-    if frame != "DeepSpeed":
-        yield zero, other_frame
-    else:
-        yield ["allgather_bucket_size"], "DeepSpeed no longer gathers in buckets"
-        yield ["contiguous_gradients"], "it is DeepSpeed's default"
-        if job.zero.stage < 3:
-            yield _ZERO[2:], f"the ZeRO stage is {job.zero.stage}"
-    if frame != "Megatron":
-        yield list(_MEGATRON_SETTINGS), other_frame
-    elif layout.virtual_stages == 1:
-        yield ["overlap_p2p_comm"], "it needs --virtual-stages"
-    if frame != "DDP" and not job.overlap_grad_reduce:
-        yield ["ddp_bucket_size"], "only DDP and Megatron's --overlap_grad_reduce fill buckets"
-    if layout.tp == 1 and frame != "inference":
-        yield ["enable_sequence_parallel"], "tp=1"
-    if layout.cp == 1:
-        yield ["cp_comm_type"], "cp=1"
-    if not model.positions:
-        yield ["max_position_embeddings"], "the model has no table of positions"
-    yield (
-        ["kv_channels", "num_query_groups"] if model.latent else _names("Latent attention"),
-        (f"the model has {'' if model.latent else 'no '}latent attention"),
-    )
-    if not model.experts:
-        yield [*_names("Experts"), "expert_tensor_parallel_size"], "the model has no experts"

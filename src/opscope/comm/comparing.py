@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from opscope.comm.choosing import Chooser
 from opscope.comm.saved import events_for, job_of
 from opscope.comm.steady import steady_events
 from opscope.comm.tallies import Cell, Difference, Row, cells
-from opscope.errors import InputError, closest
-from opscope.formats.foreign import model_tree
-from opscope.ops.identity import path_name
+from opscope.errors import InputError
 from opscope.ops.selector import Selector
-from opscope.ops.unit import units_from
-from opscope.store.events import COMPUTE, Event, group_size, layer_of, members_text
+from opscope.store.events import COMPUTE, Event, group_size, members_text
 from opscope.store.run import RunFolder
 
 
@@ -51,14 +49,13 @@ def compare_workloads(
     sources = {_source(run) for run in runs}
     notices = [f"{run.folder}: {text}" for run in runs for text in run.notices()]
     notices += [f"{run.folder}: its recording did not finish" for run in runs if not run.is_whole()]
-    choice = _Choice(only, ignore)
+    chooser = Chooser(only, ignore)
     pairs = _rank_pairs(reference, candidate, notices)
     shown: WorkloadChanges | None = None
     differing = []
     for ranks in pairs:
         ours, theirs = (
-            choice.take(_step(run, rank, is_whole=sources == {"generated"}), rank)
-            for run, rank in zip(runs, ranks, strict=True)
+            chooser.take(_step(run, rank), rank) for run, rank in zip(runs, ranks, strict=True)
         )
         totals = cells(ours, _renamed(theirs, ours, notices))
         layers = [cell.by_layer() for cell in totals]
@@ -77,7 +74,7 @@ def compare_workloads(
                 first,
                 notices,
             )
-    choice.require_matches()
+    chooser.require_matches()
     assert shown is not None
     return replace(shown, notices=list(dict.fromkeys(notices)))
 
@@ -87,10 +84,9 @@ def _source(run: RunFolder) -> str:
     return str(about.get("source_format") or about.get("source"))
 
 
-def _step(run: RunFolder, rank: int, is_whole: bool) -> list[Event]:
-    """Generated inference stores its prefill and its decoding as several steps."""
+def _step(run: RunFolder, rank: int) -> list[Event]:
     events = events_for(run, rank)
-    step = events if is_whole else steady_events(events)
+    step = events if _source(run) == "generated" else steady_events(events)
     return [event for event in step if event.op != COMPUTE and group_size(event) != 1]
 
 
@@ -152,44 +148,3 @@ def _first_difference(
                 if cell.row.differs or (are_alike and cell.sizes_differ()):
                     found.append(cell.first_difference())
     return min(filter(None, found), key=lambda each: each.event.event, default=None)
-
-
-class _Choice:
-    """A selector takes a module's collectives, and those of all that is inside it."""
-
-    def __init__(self, only: Sequence[Selector], ignore: Sequence[Selector]) -> None:
-        self._only, self._ignore = only, ignore
-        self._idle = dict.fromkeys([*only, *ignore])
-        self._paths: set[str] = set()
-
-    def take(self, events: list[Event], rank: int) -> list[Event]:
-        if not self._only and not self._ignore:
-            return events
-        units = units_from(model_tree(dict.fromkeys((event.path for event in events), "")))
-        for path, unit in units.items():
-            # The tree has just the modules that send, which is too little to find blocks in.
-            unit.layer_number = int(name.rpartition(".")[2]) if (name := layer_of(path)) else None
-        self._paths |= units.keys()
-
-        def matches(selectors: Sequence[Selector], path: str, phase: str) -> bool:
-            found = [
-                selector
-                for selector in selectors
-                if selector.matches_moment(phase, 0, 0, rank)
-                and any(selector.matches_place(unit, None) for unit in units[path].lineage())
-            ]
-            for selector in found:
-                self._idle.pop(selector, None)
-            return bool(found)
-
-        taken = {
-            place
-            for place in {(event.path, event.phase) for event in events}
-            if (matches(self._only, *place) or not self._only) > matches(self._ignore, *place)
-        }
-        return [event for event in events if (event.path, event.phase) in taken]
-
-    def require_matches(self) -> None:
-        for selector in self._idle:
-            nearest = closest(selector.text, map(path_name, self._paths))
-            raise InputError(f'"{selector.text}" matches no collective; closest is "{nearest}"')

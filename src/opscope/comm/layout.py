@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from opscope.errors import InputError
-from opscope.store.events import members_text
-
-_MAX_RANKS = 1 << 24
+from opscope.store.events import MAX_RANKS, members_text
 
 
 class Group(NamedTuple):
@@ -28,8 +26,8 @@ class Layout:
     expert_tp: int | None = None  # None for `tp`
 
     def __post_init__(self) -> None:
-        if self.world_size > _MAX_RANKS:
-            raise InputError(f"world_size={self.world_size} is too large; give up to {_MAX_RANKS}")
+        if self.world_size > MAX_RANKS:
+            raise InputError(f"world_size={self.world_size} is too large; give up to {MAX_RANKS}")
         self._check_divides(tp=self.tp, cp=self.cp, pp=self.pp)
         expert_tp = {"tp": self.tp} if self.expert_tp is None else {"expert_tp": self.expert_tp}
         self._check_divides(**expert_tp, ep=self.ep, pp=self.pp)

@@ -14,8 +14,6 @@ from opscope.store.events import COMPUTE, TRANSFERS, Event, members_text, ranks_
 from opscope.store.run import RunFolder
 from opscope.store.workloads import KIND, event_batch
 
-MAX_RANKS = 1 << 24
-
 
 @dataclass
 class Listing:

@@ -22,7 +22,9 @@ DEGREES = {
     "pp": "pipeline_model_parallel",
     "virtual_stages": "virtual_stages",
 }
-_LONG_SEQUENCE, _NEGLIGIBLE = 2048, 5e-4
+_LONG_SEQUENCE = 2048
+# A part of a step that is not worth a row.
+NEGLIGIBLE = 5e-4
 
 
 def prediction_data(found: Prediction, cluster: Cluster, job: Job | None) -> Data:
@@ -99,7 +101,7 @@ def step_parts(data: Data) -> dict[str, float]:
     parts = {"compute": data["compute_s"]}
     parts |= {f"exposed {g} communication": s for g, s in data["exposed_by_group_s"].items()}
     parts["pipeline bubble" if "frame" in data else "waiting for other ranks"] = data["bubble_s"]
-    return {name: s for name, s in parts.items() if s > _NEGLIGIBLE * data["step_s"]}
+    return {name: s for name, s in parts.items() if s > NEGLIGIBLE * data["step_s"]}
 
 
 def hints(job: Job, interleaved: Ranked | None) -> Iterator[str]:

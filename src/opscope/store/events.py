@@ -12,7 +12,7 @@ from typing import NamedTuple
 COMPUTE = "compute"
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce")
 TRANSFERS = ("send", "recv")
-GROUPS = ("tp", "cp", "ep", "dp", "expert_dp", "pp", "embedding", "world")
+MAX_RANKS = 1 << 24
 # The `step` of what belongs to none: broadcasting weights at the start, saving them at the end.
 NO_STEP = -1
 _LAYER = re.compile(r"([^.]*\.)*?[0-9]+(?![^.])")

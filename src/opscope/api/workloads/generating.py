@@ -1,6 +1,5 @@
 """Generating a workload and storing it."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from opscope.comm.flags import TIME_SOURCES, Flags, switched_on
 from opscope.comm.generating.holdings import holdings_of
 from opscope.comm.generating.stage import layer_counts
 from opscope.comm.generating.step import step_of
+from opscope.comm.host_memory import host_bytes
 from opscope.comm.job import Job
 from opscope.comm.saved import check_storable, compute_rows
 from opscope.comm.totals import Total, totals_of
@@ -98,7 +98,7 @@ def _kernels(job: Job, step: Block) -> set[Event]:
 
 
 def _check_fits(step: Block) -> None:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = host_bytes()
     if step.size * _BYTES_PER_EVENT > memory:
         raise InputError(
             f"a step has {step.size:,} events on this rank, which take about "

@@ -9,6 +9,7 @@ import torch
 
 from opscope.api.runs import open_workload
 from opscope.api.workloads.compute_times import CLUSTER_FILE, COMPUTE_FILE
+from opscope.api.written_files import written_whole
 from opscope.comm.job import Job
 from opscope.comm.measuring.layer import Measurement, device_named, measure
 from opscope.comm.predicting.cluster import Cluster, Device
@@ -100,8 +101,5 @@ def _fitted(measurement: Measurement, links: Links, overlap_cost: float) -> Clus
 
 
 def _write(file: Path, text: str) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"{file}: cannot be written ({error.strerror}); choose another") from None
+    with written_whole(file) as stream:
+        stream.write(text.encode())

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from opscope.api.runs import open_workload
 from opscope.api.workloads.compute_times import Times, cluster_named, given_times
-from opscope.comm.blocks import Block, Node
 from opscope.comm.building import build_job
 from opscope.comm.flags import Flags
 from opscope.comm.job import Job
@@ -16,9 +15,11 @@ from opscope.comm.predicting.layouts import Choice, candidates
 from opscope.comm.predicting.planning import Ranked
 from opscope.comm.predicting.prediction import (
     Prediction,
+    is_unplaced,
     predict_job,
     predict_steps,
     schedule_of,
+    stored_step,
 )
 from opscope.comm.predicting.pricing import is_untimed, stored_s
 from opscope.comm.predicting.repeats import WHOLE_PASSES, passes_of, predict_briefly, shortened
@@ -27,7 +28,7 @@ from opscope.comm.saved import check_storable, job_of, stored_timer
 from opscope.comm.steady import steady_events
 from opscope.errors import InputError
 from opscope.messages import counted, say
-from opscope.store.events import COMPUTE, ITEM_BYTES, TRANSFERS
+from opscope.store.events import ITEM_BYTES
 from opscope.store.folder import create_run
 from opscope.store.manifest import MANIFEST, read_manifest, write_json
 from opscope.store.run import RunFolder
@@ -73,12 +74,13 @@ def predict_stored(workload: Path, flags: Flags) -> Predicted:
     everything = [event for own in events.values() for event in own]
     if untimed := sum(not times and is_untimed(event) for event in everything):
         say(f"{counted(untimed, 'compute event')} without a time take none; see --compute_time")
-    if unplaced := sum(e.op not in (COMPUTE, *TRANSFERS) and not e.members for e in everything):
-        say(f"{counted(unplaced, 'collective')} of unknown ranks take no time")
+    if unplaced := sum(map(is_unplaced, everything)):
+        size = cluster.devices_per_node
+        say(f"{counted(unplaced, 'collective')} of unknown ranks are taken to span a node's {size}")
 
     as_stored = functools.partial(stored_s, cluster.device)
     timer, source = times or Times(as_stored, "as stored, or else from shapes")
-    steps = {r: Block(tuple(Node(e, tuple(e.after)) for e in own)) for r, own in events.items()}
+    steps = {rank: stored_step(own, cluster) for rank, own in events.items()}
     return Predicted(predict_steps(steps, cluster, timer), cluster, None, source)
 
 

@@ -16,6 +16,7 @@ from opscope.comm.viewing.timing import timing_of
 from opscope.comm.viewing.tracks import clocked_track
 from opscope.comm.viewing.traffic import Traffic
 from opscope.report.page.cards import Remark, Section
+from opscope.report.replays import render_failure
 from opscope.report.sections.comm.plans import plan_section
 from opscope.report.sections.comm.predictions import prediction_section
 from opscope.report.sections.comm.workloads import Workload, workload_section
@@ -38,7 +39,8 @@ def section_of_workload(run: RunFolder) -> Section:
     suspects += [*hang.culprits[:2], hang.stalls[0].entered[0].rank] if hang else []
     rows = _rows_of_ranks(run, suspects)
     if not rows:
-        remarks = [Remark("It holds no events: nothing has been recorded yet.", tone="warn")]
+        failures = [render_failure(replay.failure)] if replay and replay.failure else []
+        remarks = [Remark(text, tone="warn") for text in ("It holds no events.", *failures)]
         facts, notices = origin_facts(run.manifest), run.notices()
         return Section(kind="workload", title=path, facts=facts, remarks=remarks, notices=notices)
 

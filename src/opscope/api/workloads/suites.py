@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opscope.api.workloads.generating import Generated, generate
-from opscope.api.workloads.replaying import task_of_job
+from opscope.api.workloads.replay_tasks import task_of_job
 from opscope.comm.building import build_job
 from opscope.comm.flags import Flags
 from opscope.comm.job import Job

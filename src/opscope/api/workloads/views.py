@@ -1,7 +1,6 @@
 """What there is to say about a stored workload, as data and as lines."""
 
-from typing import Any
-
+from opscope.api.show_kinds import View
 from opscope.api.workloads.recorded_runs import read_recording
 from opscope.comm.recording.journal import journal_files
 from opscope.comm.recording.transcribing import events_in
@@ -14,8 +13,6 @@ from opscope.report.workloads import render_totals
 from opscope.store.events import COMPUTE, NO_STEP, Event
 from opscope.store.run import RunFolder
 from opscope.store.workloads import read_events
-
-View = tuple[dict[str, Any], list[str]]
 
 USUAL_ROWS = 24
 

@@ -29,8 +29,9 @@ def predict(
 ) -> None:
     """Predict a step's time and memory on a cluster, by simulating its events."""
     from opscope.api.workloads import predicting
+    from opscope.messages import printable
     from opscope.report.predictions import hints, prediction_data, render_prediction
-    from opscope.report.text import next_command
+    from opscope.report.text import command, next_command, short_path
     from opscope.store.folder import check_free
 
     with answering(as_json) as answer:
@@ -53,6 +54,8 @@ def predict(
         if job and not workload:
             is_open = not flags.keys() & {"virtual_stages", *TIME_SOURCES}
             lines += hints(job, predicting.interleaved(predicted) if is_open else None)
+        if job and job.layout.pp > 1 and not flags.get("enable_visual"):
+            lines.append(printable(f"To see its schedule: {command('report', short_path(folder))}"))
         view = data | {"folder": folder}, [*lines, next_command(*data["next"])]
         answer.give(*drawn(view, flags, [folder], folder, force))
 
@@ -61,8 +64,9 @@ def _next(job: "Job | None", workload: Path | None, flags: Flags) -> list[str]:
     from opscope.comm.predicting.layouts import Choice
 
     if job is None:
-        return ["comm", "replay", str(workload)]
+        return ["comm", "replay", str(workload), "--nproc", "2", "--scale", "0.01"]
     if job.frame == "collective_test":
-        return ["comm", "replay", *flag_words(flags, without=["cluster"])]
+        ranks = str(job.layout.world_size)
+        return ["comm", "replay", *flag_words(flags, without=["cluster"]), "--nproc", ranks]
     flags = flags | {"global_batch": job.global_batch}
     return ["comm", "plan", *flag_words(flags, without=[*Choice._fields, *TIME_SOURCES])]

@@ -41,7 +41,7 @@ def replay(
     Launch it with torchrun, on one machine or many, or give --nproc. --epoch_num is how many steps
     are measured.
     """
-    from opscope.api.workloads import replaying
+    from opscope.api.workloads import replay_tasks, replaying
     from opscope.api.workloads.views import view_of_workload
     from opscope.report.replays import render_failure
     from opscope.store.folder import check_free
@@ -56,11 +56,11 @@ def replay(
         if size is None:
             raise InputError("no ranks to run on; add --nproc N, or launch it with torchrun")
         if workload is None:
-            task = replaying.task_of_flags(flags, settings, size)
+            task = replay_tasks.task_of_flags(flags, settings, size)
         elif others := sorted(set(flags) - _FOR_ANY_SOURCE):
             raise InputError(f"--{others[0]} describes a job, and so does {workload}; give one")
         else:
-            task = replaying.task_of_file(workload, flags, settings, size)
+            task = replay_tasks.task_of_file(workload, flags, settings, size)
         check_free(out, force)
         outcome = replaying.replay([replace(task, out=out)], settings, size, flags)
         with running.speaking_for_all(answer, outcome) as code:

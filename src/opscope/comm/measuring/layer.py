@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import statistics
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from opscope.comm.host_memory import host_bytes
 from opscope.comm.job import Job
 from opscope.comm.measuring.stopwatch import Measured, time_kernels
 from opscope.comm.predicting.sections import (
@@ -81,7 +81,7 @@ def measure(
         context: contextlib.AbstractContextManager[object] = torch.cuda.device(device)
     else:
         name = f"{describe_hardware()['cpu']}, threads={torch.get_num_threads()}"
-        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (1 + neighbours)
+        memory_bytes = host_bytes() // (1 + neighbours)
         context = _busy(neighbours, getattr(torch, job.dtype))
     with context, torch.enable_grad():
         kernels = time_kernels([*counts, *attention], device, job.model, progress)

@@ -1,18 +1,18 @@
 """A step's time, where it goes, and the memory that it needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from opscope.comm.anatomy import active_parameter_count
-from opscope.comm.blocks import Block, joined
+from opscope.comm.blocks import Block, Node, joined
 from opscope.comm.generating.step import step_of
 from opscope.comm.job import Job
 from opscope.comm.predicting.cluster import Cluster
 from opscope.comm.predicting.memory import Memory, memory_of
 from opscope.comm.predicting.pricing import Prices, Timer, prices_of
 from opscope.comm.predicting.simulation import Simulator
-from opscope.comm.predicting.timeline import Timeline
-from opscope.store.events import COMPUTE, Event
+from opscope.comm.predicting.timeline import Cost, Timeline
+from opscope.store.events import COMPUTE, TRANSFERS, Event, members_text
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,21 @@ class Prediction:
     timelines: dict[int, Timeline]
 
 
-def steps_of(job: Job) -> dict[int, Block]:
-    """Return the step of each stage's first rank, which stands for the others there."""
-    ranks = range(0, job.layout.world_size, job.layout.stage_size)
+def steps_of(job: Job, like_rank: int = 0) -> dict[int, Block]:
+    """Return the step of one rank in each stage, which stands for the others there."""
+    ranks = range(like_rank % job.layout.stage_size, job.layout.world_size, job.layout.stage_size)
     return {rank: step_of(job, rank) for rank in ranks}
+
+
+def stored_step(events: Iterable[Event], cluster: Cluster) -> Block:
+    """A file may not say who is in a group, which is then taken to be a node."""
+    node = members_text(range(cluster.devices_per_node))
+    placed = (e._replace(members=node) if is_unplaced(e) else e for e in events)
+    return Block(tuple(Node(event, tuple(event.after)) for event in placed))
+
+
+def is_unplaced(event: Event) -> bool:
+    return event.op not in (COMPUTE, *TRANSFERS) and not event.members
 
 
 def predict_job(job: Job, cluster: Cluster, timer: Timer | None = None) -> Prediction:
@@ -61,7 +72,7 @@ def _predict(
     timelines = simulator.play(steps)
     step_s = max(max(timeline.ends, default=0.0) for timeline in timelines.values())
     rank = max(timelines, key=lambda rank: timelines[rank].compute_s)
-    _, compute_s, exposed_s, _ = timelines[rank].total()
+    _, compute_s, exposed_s, *_ = timelines[rank].total()
     exposed_s = dict(sorted(exposed_s.items(), key=lambda item: -item[1]))
     idle_s = step_s - compute_s - sum(exposed_s.values())
     bubble_s = idle_s if idle_s > 1e-9 * step_s else 0.0
@@ -85,18 +96,37 @@ def _event_flops(steps: Mapping[int, Block]) -> float | None:
 
 def schedule_of(timeline: Timeline) -> Iterator[Event]:
     """List a rank's step with its times. A stage's pass over a micro-batch is one event."""
-    rows = zip(timeline.block.nodes, timeline.starts, timeline.ends, strict=True)
-    for number, ((what, after, prefix, micro_batch), start_s, end_s) in enumerate(rows):
-        if isinstance(what, Block):
-            phases = [event.phase for event in what.tally]
-            what = Event(COMPUTE, phase="backward" if "backward" in phases else phases[0])
-        start_ns, end_ns = round(start_s * 1e9), round(end_s * 1e9)
-        yield what._replace(
-            path=joined(prefix, what.path),
-            event=number,
-            after=after,
-            micro_batch=what.micro_batch if micro_batch is None else micro_batch,
-            start_ns=start_ns,
-            end_ns=end_ns,
-            duration_ns=end_ns - start_ns,
-        )
+    numbers: list[int] = []  # of each node's last event
+    rows = zip(timeline.block.nodes, timeline.costs, timeline.starts, timeline.ends, strict=True)
+    for (what, awaited, prefix, micro_batch), cost, start_s, end_s in rows:
+        after = tuple(numbers[position] for position in awaited)
+        number = numbers[-1] if numbers else -1
+        for event, until_s in _passes(what, cost, start_s, end_s):
+            number += 1
+            start_ns, end_ns = round(start_s * 1e9), round(until_s * 1e9)
+            yield event._replace(
+                path=joined(prefix, event.path),
+                event=number,
+                after=after,
+                micro_batch=event.micro_batch if micro_batch is None else micro_batch,
+                start_ns=start_ns,
+                end_ns=end_ns,
+                duration_ns=end_ns - start_ns,
+            )
+            after, start_s = (number,), until_s
+        numbers.append(number)
+
+
+def _passes(
+    what: Event | Block, cost: Cost, start_s: float, end_s: float
+) -> list[tuple[Event, float]]:
+    """Return them with their ends. Under FSDP and ZeRO, a block holds both of a micro-batch's."""
+    if not isinstance(what, Block):
+        return [(what, end_s)]
+    phases = [event.phase for event in what.tally]
+    if "backward" not in phases:
+        return [(Event(COMPUTE, phase=phases[0]), end_s)]
+    backward = Event(COMPUTE, phase="backward"), end_s
+    if "forward" in phases and cost.turn_s:
+        return [(Event(COMPUTE, phase="forward"), start_s + cost.turn_s), backward]
+    return [backward]

@@ -87,7 +87,8 @@ class Simulator:
             return self._block_costs[what, rank]
         if what.op == COMPUTE:
             seconds = self._prices.compute_s(what)
-            return Cost(seconds, seconds, {})
+            is_backward = what.phase in ("recompute", "backward")
+            return Cost(seconds, seconds, {}, turn_s=0.0 if is_backward else None)
         seconds = transfer_s(self._cluster, what.op, _load_bytes(what), self._spread(what, rank))
         staging_s = self._prices.staging_s(what)
         return Cost(

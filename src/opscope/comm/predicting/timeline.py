@@ -16,6 +16,7 @@ class Cost(NamedTuple):
     compute_s: float
     exposed_s: dict[str, float]  # communication that no compute hides, by group
     staging_s: float = 0.0  # the start of a transfer, during which nothing else computes
+    turn_s: float | None = None  # when backward begins, if it does
 
 
 @dataclass(frozen=True)
@@ -64,4 +65,6 @@ class Timeline:
         for _, _, cost in computing:
             for group, seconds in cost.exposed_s.items():
                 exposed_s[group] += seconds
-        return Cost(max(self.ends, default=0.0), self.compute_s, dict(exposed_s))
+        turns_s = (start + cost.turn_s for start, _, cost in computing if cost.turn_s is not None)
+        seconds = max(self.ends, default=0.0)
+        return Cost(seconds, self.compute_s, dict(exposed_s), turn_s=next(turns_s, None))

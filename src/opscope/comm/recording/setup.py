@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 
 from opscope.comm.flags import Flags
+from opscope.comm.job import Job
 from opscope.comm.layout import Layout
 from opscope.errors import InputError
-
-_USUAL_BATCH = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def layout_in(flags: Flags) -> Layout:
 def setup_in(flags: Flags) -> Setup:
     layout = layout_in(flags)
     frame, recompute = flags.get("frame", "FSDP"), flags.get("recompute", "none")
-    dtype, micro_batch = flags.get("dtype", "bfloat16"), flags.get("micro_batch", 1)
+    dtype, micro_batch = flags.get("dtype", Job.dtype), flags.get("micro_batch", 1)
     if frame not in ("FSDP", "DDP"):
         raise InputError(
             f"--frame {frame}: a --model is trained under FSDP or DDP; "
@@ -49,7 +48,7 @@ def setup_in(flags: Flags) -> Setup:
     if frame == "DDP" and (layout.tp > 1 or flags.get("grad_dtype", dtype) != dtype):
         raise InputError("--frame DDP takes neither tp nor a --grad-dtype of its own; use FSDP")
     at_once = micro_batch * layout.dp
-    global_batch = flags.get("global_batch", math.ceil(_USUAL_BATCH / at_once) * at_once)
+    global_batch = flags.get("global_batch", math.ceil(Job.global_batch / at_once) * at_once)
     if global_batch % at_once:
         raise InputError(
             f"micro_batch={micro_batch} * dp={layout.dp} does not divide "
@@ -58,7 +57,7 @@ def setup_in(flags: Flags) -> Setup:
     return Setup(
         frame=frame,
         tp=layout.tp,
-        seq_length=flags.get("seq_length", 2048),
+        seq_length=flags.get("seq_length", Job.seq_length),
         micro_batch=micro_batch,
         micro_batches=global_batch // at_once,
         recompute=recompute == "full",

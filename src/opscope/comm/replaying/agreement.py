@@ -4,17 +4,11 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from opscope.comm.replaying.schedule import OPS, buffer_sizes
 from opscope.errors import InputError
 from opscope.messages import size_text
 from opscope.store.events import COMPUTE, TRANSFERS, Event, ranks_in
-
-_CGROUP_FILES = (
-    ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "/sys/fs/cgroup/memory/memory.stat", "rss"),
-)
 
 
 @dataclass(frozen=True)
@@ -92,18 +86,3 @@ def _first_claims(offers: Sequence[Offer]) -> dict[str, tuple[int, str]]:
         for ranks, digest in offer.series.items():
             claims.setdefault(ranks, (rank, digest))
     return claims
-
-
-def free_host_bytes() -> int:
-    """Return what this machine can give without swapping, and this container may take."""
-    limits = [_field(Path("/proc/meminfo"), "MemAvailable:") * 1024 or 1 << 62]
-    for limit, statistics, used in _CGROUP_FILES:
-        text = Path(limit).read_text().strip() if Path(limit).exists() else ""
-        if text.isdecimal():
-            limits.append(int(text) - _field(Path(statistics), used))
-    return min(limits)
-
-
-def _field(file: Path, name: str) -> int:
-    rows = map(str.split, file.read_text().splitlines()) if file.exists() else ()
-    return next((int(row[1]) for row in rows if row[:1] == [name]), 0)

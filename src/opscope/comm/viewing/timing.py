@@ -1,5 +1,6 @@
 """The best times that a workload can be given: its own, or else a prediction."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -7,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from opscope.comm.blocks import Block, Node
-from opscope.comm.generating.step import step_of
 from opscope.comm.predicting.cluster import BUILT_IN, H100, Cluster
+from opscope.comm.predicting.prediction import is_unplaced, steps_of, stored_step
 from opscope.comm.predicting.pricing import Prices, prices_of, stored_s
 from opscope.comm.predicting.repeats import WHOLE_PASSES, passes_of
 from opscope.comm.predicting.simulation import Simulator
@@ -18,7 +18,7 @@ from opscope.comm.steady import steady_events
 from opscope.comm.viewing.playing import played_track
 from opscope.comm.viewing.rows import steady_rows
 from opscope.comm.viewing.tracks import Track, clocked_track, laid_out_track
-from opscope.store.events import COMPUTE, Event, members_text
+from opscope.store.events import COMPUTE
 from opscope.store.run import RunFolder
 from opscope.store.workloads import events_of
 
@@ -26,6 +26,7 @@ from opscope.store.workloads import events_of
 _MOST_PLAYED = 100_000
 # How far an unfinished call is drawn beyond all else, as a share of its step.
 _BEYOND = 0.15
+_OWN_TIMES = "Compute takes the workload's own times."
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def timing_of(
         caveat = "The file has durations and no instants, so a step's rows are laid end to end."
         return Timing({rank: track}, idle="not in the file's rows", caveats=[caveat])
     about = run.manifest.get("workload") or {}
-    cluster = BUILT_IN.get(about.get("cluster"), H100)
+    cluster = BUILT_IN.get(about.get("cluster", ""), H100)
     return _of_job(run, rank, cluster) or _of_events(first, rank, cluster)
 
 
@@ -76,35 +77,23 @@ def _of_job(run: RunFolder, rank: int, cluster: Cluster) -> Timing | None:
     prices, caveats = prices_of(job, cluster.device), []
     if timer := stored_timer(run):
         prices = prices._replace(compute_s=lambda event: (timer(event) or 0) / 1e9)
-        caveats.append("Compute takes the times that it was generated with.")
-    size = job.layout.stage_size
-    steps = {n: step_of(job, n) for n in range(rank % size, job.layout.world_size, size)}
-    track = played_track(steps, rank, Simulator(cluster, prices))
+        caveats.append(_OWN_TIMES)
+    track = played_track(steps_of(job, rank), rank, Simulator(cluster, prices))
     return Timing({rank: track}, cluster.name, "pipeline bubble", caveats)
 
 
 def _of_events(rows: pa.Table, rank: int, cluster: Cluster) -> Timing:
     rows = steady_rows(rows)[1]
     events = steady_events([e._replace(step=0) for e in events_of(rows[:_MOST_PLAYED])])
-    node = members_text(range(cluster.devices_per_node))
-
-    def placed(event: Event) -> Event:
-        return event if event.op == COMPUTE or event.members else event._replace(members=node)
-
-    step = Block(tuple(Node(placed(event), tuple(event.after)) for event in events))
-    prices = Prices(lambda event: stored_s(cluster.device, event))
-    caveats = {
-        f"Only the first {len(events):,} of the step's {len(rows):,} events were played.": (
-            len(events) < len(rows)
-        ),
-        f"Groups of unknown size are taken to be a node's {cluster.devices_per_node} ranks.": any(
-            event.op != COMPUTE and not event.members for event in events
-        ),
-        "This rank is played alone, so no pipeline's bubble shows.": any(
-            event.group == "pp" for event in events
-        ),
-    }
-    track = played_track({rank: step}, rank, Simulator(cluster, prices))
-    return Timing(
-        {rank: track}, cluster.name, caveats=[text for text, is_so in caveats.items() if is_so]
-    )
+    caveats = []
+    if len(events) < len(rows):
+        caveats.append(f"Only the first {len(events):,} of {len(rows):,} events were played.")
+    if any(event.op == COMPUTE and event.duration_ns for event in events):
+        caveats.append(_OWN_TIMES)
+    if any(map(is_unplaced, events)):
+        caveats.append("A group of unknown size is taken to be a node.")
+    if any(event.group == "pp" for event in events):
+        caveats.append("This rank is played alone, so the pipeline's bubble does not show.")
+    simulator = Simulator(cluster, Prices(functools.partial(stored_s, cluster.device)))
+    track = played_track({rank: stored_step(events, cluster)}, rank, simulator)
+    return Timing({rank: track}, cluster.name, caveats=caveats)

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from opscope.errors import InputError, closest
 from opscope.formats.aicb import words
-from opscope.formats.listed import MAX_RANKS
 from opscope.inputs.columns import Table
 from opscope.inputs.limits import MAX_ROWS
 from opscope.inputs.words import fold, shown
-from opscope.store.events import COMPUTE
+from opscope.store.events import COMPUTE, MAX_RANKS
 
 _MISSING = ("", "none", "null", "nan", "n/a", "-")
 _LARGEST = 2**62

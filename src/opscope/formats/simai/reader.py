@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opscope.errors import InputError, closest
-from opscope.formats.listed import MAX_RANKS, Listing, members_with_rank_0, world_around
+from opscope.formats.listed import Listing, members_with_rank_0, world_around
 from opscope.formats.simai import FILLER_NS, FORWARD, INPUT_GRADIENT, OPS, POLICY, WEIGHT_GRADIENT
 from opscope.inputs.numbers import readings
 from opscope.inputs.text import without_fence
 from opscope.inputs.words import shown, tidy
 from opscope.messages import counted
-from opscope.store.events import COMPUTE, Event
+from opscope.store.events import COMPUTE, MAX_RANKS, Event
 
 _HYBRIDS = ("TRANSFORMER", "DATA_MODEL", "MODEL_DATA", "CUSTOMIZED", "DLRM", "DLRM_ENHANCED")
 _POLICIES = [POLICY, "MICRO", "DATA", "MODEL", "DISTRIBUTED_INFERENCE"]

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from opscope.comm.recording.stalls import Hang
 from opscope.report.hangs import headline, named_ranks, whereabouts_of_missing
-from opscope.report.page.cards import Column, Remark, Row, Table
+from opscope.report.page.cards import Column, Remark, Row, Table, Tone
 from opscope.report.sections.comm.layers import name_of
 
 _COLUMNS = (
@@ -34,7 +34,7 @@ def stalls_table(hang: Hang) -> Table:
                 each.rank
             )
         for cells, ranks in alike.items():
-            tone = "bad" if stall.is_mismatch else None
+            tone: Tone | None = "bad" if stall.is_mismatch else None
             rows.append(Row([call, named_ranks(ranks), *cells], cells[2], tone=tone))
         if stall.missing:
             nothing = [None] * (len(_COLUMNS) - 3)

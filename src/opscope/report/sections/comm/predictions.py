@@ -18,6 +18,8 @@ from opscope.report.sections.comm.times import time_pie
 from opscope.report.sections.origin import origin_facts
 from opscope.report.text import command
 
+_NEAR = 10
+
 
 def prediction_section(
     path: str, manifest: Mapping[str, Any], tracks: Mapping[int, Track]
@@ -74,13 +76,14 @@ def _schedule_note(data: Data, tracks: Mapping[int, Track]) -> str:
 def memory_chart(data: Data) -> Chart:
     parts = memory_parts(data) | {"in all": data["memory_bytes"]}
     names, capacity = list(parts), data["capacity_bytes"]
+    series = [Series("needed", list(parts.values()), names, "bars")]
+    # Far off, it would leave the bars no room.
+    if capacity < _NEAR * data["memory_bytes"]:
+        series.append(Series("the device's memory", [capacity] * 2, [names[0], names[-1]], "guide"))
     return Chart(
         title="Memory at its peak (predicted)",
         x=Axis(unit="bytes"),
         y=Axis(unit="text"),
-        series=[
-            Series("needed", list(parts.values()), names, "bars"),
-            Series("the device's memory", [capacity] * 2, [names[0], names[-1]], "guide"),
-        ],
+        series=series,
         note=f"Of rank {data['memory']['rank']}, which needs most.",
     )

@@ -10,13 +10,13 @@ from opscope.comm.viewing.tracks import Track, Window
 from opscope.messages import size_text
 from opscope.report.page.cards import Pie, Spans, Timeline, Tone
 from opscope.report.page.tables import duration_text
+from opscope.report.predictions import NEGLIGIBLE
 from opscope.report.sections.comm.layers import name_of
 from opscope.store.events import COMPUTE, Event
 
 _STUCK = "never finished"
 # A longer step opens on its start, which the page then keeps exact.
 _WHOLE_SPANS, _FIRST_SPANS = 20_000, 2_000
-_NEGLIGIBLE = 5e-4
 _TONES: dict[str, Tone] = {COMPUTE: "muted", _STUCK: "bad"}
 
 
@@ -32,7 +32,7 @@ def split_pie(timing: Timing, split: Split, note: str) -> Pie:
 
 
 def time_pie(title: str, parts_ns: dict[str, float], note: str) -> Pie:
-    least_ns = _NEGLIGIBLE * sum(parts_ns.values())
+    least_ns = NEGLIGIBLE * sum(parts_ns.values())
     shown = {part: ns for part, ns in parts_ns.items() if ns > least_ns}
     labels = [f"{part} ({duration_text(ns)})" for part, ns in shown.items()]
     return Pie(title=title, labels=labels, values=list(shown.values()), unit="ns", note=note)
@@ -52,6 +52,8 @@ def timeline(timing: Timing, ops: Sequence[str], notes: Sequence[str]) -> Timeli
         label = track.mapped(lambda event: labels.setdefault(_label(event), len(labels)))
         for number, name in enumerate(own):
             start_ns, end_ns, span = in_turn(track, lane == number)
+            if name == COMPUTE and own[1:] and not len(span):
+                continue
             parts.append(
                 (start_ns, end_ns, np.full_like(span, len(lanes)), kind[span], label[span])
             )

@@ -121,6 +121,7 @@ def _traffic_text(workload: Workload) -> str:
 def _split_text(workload: Workload, split: Split) -> str:
     exposed_ns, (group, *others) = sum(split.exposed_ns.values()), split.exposed_ns
     where = f"{'most' if others else 'all'} of it in {group} ({numbers_of(workload.timing)})."
+    where = " ".join([where, *workload.timing.caveats * bool(workload.timing.cluster)])
     if exposed_ns > 0.999 * split.step_ns:
         return f"Its communication takes {duration_text(exposed_ns)}, {where}"
     return (
@@ -141,7 +142,9 @@ def _cards(workload: Workload, split: Split) -> Iterator[Card]:
         yield totals_table(step, workload.whole, title, _totals_note(workload))
     yield from call_charts(step) if ops else ()
     if split.step_ns:
-        yield split_pie(timing, split, " ".join([f"Of rank {workload.rank}.", *notes]))
+        yield split_pie(
+            timing, split, " ".join([f"Of rank {workload.rank}.", *notes, *timing.caveats])
+        )
     if split.step_ns and not workload.hang:
         yield timeline(timing, ops, [*notes, *_ranks_note(workload)])
     yield from layer_cards(step)
