@@ -1,6 +1,5 @@
 """`opscope export`."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ import typer
 from opscope.cli.answer import Answer, Force, Json, answering
 from opscope.cli.options import output, repeated
 from opscope.errors import InputError
-from opscope.messages import counted, printable, say, size_text
+from opscope.messages import counted, printable, say, shell_line, size_text
 
 if TYPE_CHECKING:
     from opscope.store.run import RunFolder
@@ -101,11 +100,11 @@ def _export_workload(
     if format == "simai":
         gpus = store.manifest["workload"].get("world_size") or "N"
         machine = f"-g {gpus} -g_p_s 8 -nv 360 -nic 48.5 -n_p_s 8"
-        follow_up = f"Next: SimAI_analytical -w {shlex.quote(file)} {machine} -r result-"
+        follow_up = f"Next: SimAI_analytical -w {shell_line(file)} {machine} -r result-"
     elif format == "chakra":
         trace = file if file.endswith(".et") else f"{file}/workload.{done.ranks[0]}.et"
         follow_up = (
-            f"Next: chakra_jsonizer --input_filename {shlex.quote(trace)} --output_filename et.json"
+            f"Next: chakra_jsonizer --input_filename {shell_line(trace)} --output_filename et.json"
         )
     rows = counted(done.row_count, "row" if format in ("aicb", "simai") else "event")
     whose = f"rank{'s' * (len(done.ranks) > 1)} {members_text(done.ranks)}"
@@ -121,7 +120,7 @@ def _export_atb(
     summary = export_atb(store, out or unused_folder("atb", label), force)
     for note in summary.notes:
         say(note)
-    first_round = shlex.quote(str(summary.round_folders[0]))
+    first_round = shell_line(str(summary.round_folders[0]))
     lines = [
         f"{summary.root}: {counted(summary.tensor_count, 'tensor')} of "
         f"{counted(summary.op_count, 'op')}, {size_text(summary.size_bytes)}.",

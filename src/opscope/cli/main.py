@@ -1,7 +1,6 @@
 """The `opscope` command."""
 
 import json
-import shlex
 import sys
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from typer.core import TyperCommand
 from opscope.api.running.attach import SHELL_FOLDER, detach_inherited
 from opscope.cli.lazy import LazyGroup
 from opscope.cli.target import TargetCommand
-from opscope.messages import say
+from opscope.messages import say, shell_line
 
 
 class _Commands(LazyGroup):
@@ -44,7 +43,7 @@ def opscope(
     if context.invoked_subcommand is None:
         print(f"{context.get_help()}\n\nTo dump every Python process of a shell, and to stop:")
         for script in ("load.sh", "unload.sh"):
-            print(f"  source {shlex.quote(str(SHELL_FOLDER / script))}")
+            print(f"  source {shell_line(str(SHELL_FOLDER / script))}")
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import secrets
-import shlex
 import shutil
 import socket
 import struct
@@ -25,7 +24,7 @@ from opscope.api.running.targets import Recorded
 from opscope.errors import InputError
 from opscope.formats.ggml.dump import GraphDump
 from opscope.formats.ggml.dump_wire import Wire
-from opscope.messages import say
+from opscope.messages import say, shell_line
 from opscope.ops.selection import Selection
 from opscope.store.folder import create_run
 from opscope.store.recording import Recording
@@ -60,7 +59,7 @@ def record_dump(target: Executable, out: Path | None, options: Options, force: b
         raise InputError(problems[0])
     for problem in problems:
         say(problem)
-    return Recorded(folder, shlex.join(target.words), code or (2 if problems else 0))
+    return Recorded(folder, shell_line(*target.words), code or (2 if problems else 0))
 
 
 def _refuse_what_needs_pytorch(options: Options) -> None:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import shlex
 import shutil
 import struct
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from opscope.api.running.executables import Executable
 from opscope.api.running.programs import supervise
 from opscope.errors import InputError
+from opscope.messages import shell_line
 
 _PT_INTERP = 3
 _CPU_BACKEND_TEXT = b"cplan->n_threads > 0"  # An assertion, so stripping leaves it in.
@@ -42,7 +42,7 @@ def check_executable(target: Executable) -> Path:
     if name.lower().endswith(".gguf"):
         raise InputError(
             f"{name}: is a model; give a program that runs it, as in: "
-            f"-- llama-cli -m {shlex.quote(name)} -p Hi -n 32 --single-turn"
+            f"-- llama-cli -m {shell_line(name)} -p Hi -n 32 --single-turn"
         )
     found = shutil.which(name)
     if found is None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import shutil
 import signal
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from opscope.api.llama.spools import SpoolSettings, convert_spools, spooling
 from opscope.api.running.executables import Executable
 from opscope.api.running.targets import Recorded
 from opscope.errors import InputError
-from opscope.messages import say
+from opscope.messages import say, shell_line
 from opscope.ops.selector import parse_selectors
 from opscope.store.folder import create_run
 from opscope.timing.choice import Wanted
@@ -60,7 +59,7 @@ def record_profile(
         raise InputError(nothing_recorded(target, code))
     for problem in [nothing_recorded(target, code)] if is_empty else unmatched:
         say(problem)
-    return Recorded(folder, shlex.join(target.words), code or (2 if unmatched else 0))
+    return Recorded(folder, shell_line(*target.words), code or (2 if unmatched else 0))
 
 
 @contextlib.contextmanager

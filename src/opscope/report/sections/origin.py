@@ -1,10 +1,10 @@
 """Where a run came from, as every section says it."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from opscope.messages import shell_line
 from opscope.store.run import RunFolder
 
 
@@ -28,7 +28,7 @@ def notices_of(store: RunFolder) -> list[str]:
 def _command(words: list[str]) -> str:
     """The interpreter's path, and that of our own script, tell the reader nothing."""
     if words[1:3] == ["-m", "opscope"]:
-        return shlex.join(words[2:])
+        return shell_line(*words[2:])
     if len(words) > 1 and Path(words[1]).name == "opscope":
-        return shlex.join(["opscope", *words[2:]])
-    return shlex.join([Path(words[0]).name, *words[1:]]) if words else ""
+        return shell_line("opscope", *words[2:])
+    return shell_line(Path(words[0]).name, *words[1:]) if words else ""
