@@ -1,6 +1,7 @@
 """What holds for every parser: damage is an `InputError`, and the way of saving changes nothing."""
 
 import contextlib
+import json
 
 import pytest
 from fuzzing.damage import damaged
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opscope import InputError
+from opscope.api.runs import open_store
 
 TYPED_FILES = (
     *("dump-config", "rules", "conf", "names", "hf-config", "cluster", "compute-times"),
@@ -70,6 +72,8 @@ def test_another_spelling_means_the_same(name, old, new, tmp_path):
     ("name", "old", "new", "message"),
     [
         ("hf-config", '"vocab_size"', '"hidden_size"', '15: "hidden_size" is given twice'),
+        ("data-jsonl", "again", r"again \ud83d", r'3: "text" is .* has \\ud83d, which is half'),
+        ("cluster", "lab", r'"\ud83d"', r'3: "name" is .* has \\ud83d, which is half'),
         ("comm-journal", '"ranks":[0,1]', '"ranks":1', "2: damaged .* ranks"),
         ("comm-journal", '"label":"default_pg"', '"label":{}', "2: damaged .* label"),
         ("comm-journal", '"bytes":512', f'"bytes":{2**63}', "3: damaged .* out of range"),
@@ -80,6 +84,21 @@ def test_what_was_once_misread_or_a_crash_names_its_line(name, old, new, message
     target = TARGETS[name]
     with pytest.raises(InputError, match=f"{target.file}:{message}"):
         target.result(target.sample.replace(old.encode(), new.encode()), tmp_path)
+
+
+def test_an_emoji_that_is_escaped_as_in_json_is_whole_in_yaml(tmp_path):
+    assert TARGETS["yaml"].result(rb'a: "\ud83d\ude00"', tmp_path) == {"a": "\N{GRINNING FACE}"}
+
+
+@pytest.mark.parametrize("fields", [{"command": [1]}, {"command": 1}, {"hardware": [1]}])
+def test_a_manifests_field_of_the_wrong_type_is_left_out_or_refused(fields, tmp_path):
+    target = TARGETS["salvage-manifest"]
+    target.result(json.dumps(json.loads(target.sample) | fields).encode(), tmp_path)
+    [key], store = fields, open_store(tmp_path, salvage=True)
+    assert not store.manifest[key]
+    assert f'"{key}" is damaged' in store.notices()[0]
+    with pytest.raises(InputError, match=f'"{key}" is damaged'):
+        open_store(tmp_path)
 
 
 def test_a_damaged_spool_leaves_a_run_that_says_so(tmp_path):

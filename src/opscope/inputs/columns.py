@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opscope.errors import InputError, closest
 from opscope.inputs.numbers import both_ways, is_ambiguous, readings
-from opscope.inputs.words import either, fold, shown, tidy
+from opscope.inputs.words import broken_character, either, fold, shown, tidy
 
 
 class Table:
@@ -65,6 +65,8 @@ class Table:
             if isinstance(value, dict | list | bytes):
                 raise self._error(row, column, value, "write text")
             text = str(value).lower() if isinstance(value, bool) else str(value)
+            if fix := broken_character(text):
+                raise self._error(row, column, value, fix)
             texts.append("" if value is None else tidy(text))
         return texts
 

@@ -9,7 +9,7 @@ from opscope.errors import InputError, closest
 from opscope.inputs.document import Document
 from opscope.inputs.numbers import both_ways, is_ambiguous, readings
 from opscope.inputs.positions import Keys, given_twice
-from opscope.inputs.words import either, fold, shown, tidy
+from opscope.inputs.words import broken_character, either, fold, shown, tidy
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -113,6 +113,8 @@ def _adapt_scalar(value: object, written: str, wanted: Any) -> object:
     if wanted is str:
         if not is_scalar or isinstance(value, bool):
             raise InputError("write text in double quotes")
+        if fix := broken_character(text):
+            raise InputError(fix)
         return text
     if wanted in (int, float):
         return _number(value, text, whole=wanted is int)

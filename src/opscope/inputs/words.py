@@ -20,6 +20,13 @@ def fold(name: str) -> str:
     return _SPACING.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
+def broken_character(text: str) -> str | None:
+    """Give the fix for half an emoji, which JSON's escapes can spell but no encoding can hold."""
+    if text.isascii() or not (half := re.search(r"[\ud800-\udfff]", text)):
+        return None
+    return f"it has \\u{ord(half[0]):x}, which is half a character; remove that"
+
+
 def shown(value: object) -> str:
     """Write a value as JSON does, on one short line."""
     text = json.dumps(value, ensure_ascii=False, default=str)

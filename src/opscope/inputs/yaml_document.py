@@ -139,7 +139,8 @@ class _Builder:
     def _scalar(self, node: Node, kind: str) -> object:
         # The parser reads 2_1 as 21, but it is an op id. A number field still takes 1_000 as text.
         if kind not in _TYPED or "_" in node.value:
-            return node.value
+            # It also leaves apart the two escapes with which JSON spells an emoji.
+            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         try:
             value = self._yaml.constructor.construct_object(node)
             str(value)  # fails for an integer too long to ever show in a message

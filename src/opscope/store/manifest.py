@@ -88,4 +88,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{file}: the run has format version {version}, and this opscope reads up to "
             f"{FORMAT_VERSION}; upgrade opscope"
         )
+    if damaged := damaged_fields(manifest):
+        raise InputError(f'{file}: "{damaged[0]}" is damaged; copy the run again')
     return manifest
+
+
+def damaged_fields(manifest: dict[str, Any]) -> list[str]:
+    command = manifest.get("command", [])
+    is_command = isinstance(command, list) and all(isinstance(word, str) for word in command)
+    mappings = ("versions", "hardware", "numbers")
+    damaged = [key for key in mappings if not isinstance(manifest.get(key, {}), dict)]
+    return damaged if is_command else ["command", *damaged]

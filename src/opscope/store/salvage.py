@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from opscope.errors import InputError
 from opscope.messages import printable
 from opscope.store.folder import rank_file, table_stem
-from opscope.store.manifest import MANIFEST, read_json
+from opscope.store.manifest import MANIFEST, damaged_fields, read_json
 from opscope.store.rebuild import TENSOR_COLUMNS, rebuilt_ops
 from opscope.store.remains import Remains
 from opscope.store.run import RunFolder
@@ -126,6 +126,9 @@ class SalvagedFolder(RunFolder):
         if found and found.get("format") != FORMAT_NAME:
             self._report(f"{file}: opscope did not write it; the tables were read without it")
             found = {}
+        for key in damaged_fields(found):
+            self._report(f'{file}: "{key}" is damaged, and was left out')
+            del found[key]
         self.manifest = defaults | found | {"format": FORMAT_NAME, "model": _model_in(found)}
         if self._is_newer():
             self._remarks[
