@@ -25,6 +25,13 @@ class Kind:
 
 _VALUES = Kind("values", "dumps.views", "view_of_values", ("only", "limit"))
 KINDS = {
+    "inspect": Kind(
+        "an inspection",
+        "inspections.views",
+        "view_of_inspection",
+        ("only", "depth", "limit"),
+        usual_limit=None,
+    ),
     "profile": Kind(
         "a profile",
         "profiles.views",
@@ -45,7 +52,8 @@ def view_of_run(store: RunFolder, **given: object) -> View:
     kind = KINDS.get(str(store.manifest.get("kind")), _VALUES)
     for name, value in given.items():
         if value not in (None, ()) and name not in kind.options:
-            use = "is for profiles" if name not in _VALUES.options else "has nothing to narrow"
+            use = "has nothing to narrow" if name in _VALUES.options else "is for profiles"
+            use = "is for inspections" if name == "depth" else use
             raise InputError(
                 f"--{name.replace('_', '-')} {use}, and {store.folder} holds {kind.holds}; "
                 "leave it out"

@@ -17,6 +17,10 @@ def output(help: str) -> Any:
 
 Only = Annotated[list[str] | None, repeated("NAME", "Just these ops: a name or a pattern.")]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=0, help="Rows to show; 0 for all.")]
+Depth = Annotated[
+    str | None,
+    typer.Option(metavar="LEVEL", help="How far an inspection opens: layer, module or kernel."),
+]
 MaxSize = Annotated[
     str | None,
     typer.Option(metavar="SIZE", help="Each process stops recording here. [default: 20GB]"),

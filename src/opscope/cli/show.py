@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from opscope.cli.answer import Json, answering
-from opscope.cli.options import By, Limit, WarmUp, repeated
+from opscope.cli.options import By, Depth, Limit, WarmUp, repeated
 
 
 def show(
@@ -16,6 +16,7 @@ def show(
     only: Annotated[
         list[str] | None, repeated("NAME", "Just these ops; in a dump, with their inputs.")
     ] = None,
+    depth: Depth = None,
     by: By = None,
     warm_up: WarmUp = None,
     threads: Annotated[
@@ -32,6 +33,12 @@ def show(
     with answering(as_json) as answer:
         selectors = parse_selectors(only or ())
         view = view_of_run(
-            open_store(run), only=selectors, limit=limit, by=by, warm_up=warm_up, threads=threads
+            open_store(run),
+            only=selectors,
+            depth=depth,
+            limit=limit,
+            by=by,
+            warm_up=warm_up,
+            threads=threads,
         )
         answer.give(*view)

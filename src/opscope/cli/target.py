@@ -54,11 +54,15 @@ class TargetCommand(TyperCommand):
         position = 0
         while position < len(args) and args[position] != "--":
             word = args[position]
-            if word == "-m" or (not word.startswith("-") and _is_script(word)):
+            if starts_program(word):
                 return super().parse_args(ctx, [*args[:position], "--", *args[position:]])
             position += 2 if word in with_value else 1
         # The parser drops one `--`, and `parse_target` needs to know that it was there.
         return super().parse_args(ctx, [*args[: position + 1], *args[position:]])
+
+
+def starts_program(word: str) -> bool:
+    return word == "-m" or (not word.startswith("-") and _is_script(word))
 
 
 def _is_script(word: str) -> bool:

@@ -24,7 +24,7 @@ def _layers_in(container: Unit) -> Iterator[Unit]:
     blocks = _blocks_of(container)
     only_child = len(container.children) == 1
     for child in container.children:
-        opens = child not in blocks and (_holds_blocks(child) or (only_child and child.children))
+        opens = child not in blocks and (_holds_blocks(child) or (only_child and _parts_of(child)))
         if opens or not child.callable:
             yield from _layers_in(child)
         else:
@@ -52,7 +52,12 @@ def _is_stage(unit: Unit) -> bool:
 
 def _holds_blocks(unit: Unit) -> bool:
     is_list = not unit.callable and any(child.callable for child in unit.children)
-    return is_list or bool(_blocks_of(unit)) or any(map(_holds_blocks, unit.children))
+    return is_list or bool(_blocks_of(unit)) or any(map(_holds_blocks, _parts_of(unit)))
+
+
+def _parts_of(unit: Unit) -> list[Unit]:
+    """Weight norm and its kin are kept in lists, but only compute a weight."""
+    return [child for child in unit.children if not child.path.endswith(".parametrizations")]
 
 
 def _number_in_name(unit: Unit) -> int | None:

@@ -24,7 +24,9 @@ from opscope.store.schema import SCHEMAS
 TENSOR_DUMPS, TENSORBOARD = "tensor_dumps", "tensorboard"
 MESSAGE_LOGS, STATISTICS_LOGS = "nvdlfw_inspect_logs", "nvdlfw_inspect_statistics_logs"
 _FOREIGN = ("atb_dump_data", TENSOR_DUMPS, TENSORBOARD, MESSAGE_LOGS, STATISTICS_LOGS)
-SUGGESTED_RULES = "suggested-rules.yaml"
+SUGGESTED_RULES, REPORT = "suggested-rules.yaml", "report.html"
+# An inspection holds a run of its own there.
+PROFILE = "profile"
 _FILES = (SUGGESTED_RULES, MANIFEST)
 _RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "origins", "sweep", *_FOREIGN, *_FILES)
 _OUR_FILES = re.compile(r"\.?(rank|reserve|threads)-\d+|\.?\d+\.json")
@@ -144,7 +146,7 @@ def _replaceable_entries(folder: Path, force: bool) -> list[Path]:
     if not taken:
         return []
     try:
-        read_manifest(folder)
+        is_inspection = read_manifest(folder).get("kind") == "inspect"
     except InputError:
         raise InputError(
             f'{folder}: "{taken[0].name}" is there and is not part of a run that this opscope '
@@ -155,12 +157,14 @@ def _replaceable_entries(folder: Path, force: bool) -> list[Path]:
             f"{folder}: already holds a run; choose another folder, "
             "or replace it with --force (force=True in Python)"
         )
+    if is_inspection:
+        taken += filter(os.path.lexists, (folder / PROFILE, folder / REPORT))
     return taken
 
 
 def _remove_ours(entry: Path) -> None:
     """Whatever the user has put among a run's tables stays."""
-    is_shared = entry.name not in _FOREIGN and entry.is_dir() and not entry.is_symlink()
+    is_shared = entry.name not in (*_FOREIGN, PROFILE) and entry.is_dir() and not entry.is_symlink()
     ours = [f for f in entry.iterdir() if _OUR_FILES.match(f.name)] if is_shared else [entry]
     for file in ours:
         if file.is_dir() and not file.is_symlink():

@@ -1,6 +1,5 @@
-"""What a run holds, in brief: its totals, and each layer's output."""
+"""What a run holds, in brief."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pyarrow.compute as pc
 from opscope.ops.identity import OpId
 from opscope.store.folder import size_of_run
 from opscope.store.run import RunFolder
-from opscope.values.listing import STATISTICS, namer_of, op_id
+from opscope.values.listing import namer_of, op_id
 
 
 @dataclass(frozen=True)
@@ -50,34 +49,3 @@ def totals_of(store: RunFolder) -> Totals:
         stopped_early=any(store.rank_record(r)["status"] == "stopped" for r in store.ranks()),
         notices=store.notices(),
     )
-
-
-@dataclass
-class LayerOutput:
-    """A layer's first output. The shape and norm are its first call's; the rest covers all."""
-
-    shape: list[int] | None
-    dtype: str
-    l2_norm: float | None
-    min: float | None = None
-    max: float | None = None
-    # These two count in every output of the layer.
-    nan_count: int = 0
-    inf_count: int = 0
-
-
-def layer_outputs(store: RunFolder) -> dict[str, LayerOutput]:
-    layers: dict[str, LayerOutput] = {}
-    columns = ("path", "phase", "role", "index", "shape", "dtype", *STATISTICS)
-    for rank in store.ranks():
-        for batch in store.batches("tensors", rank, columns):
-            wanted = pc.and_(pc.equal(batch["role"], "output"), pc.equal(batch["phase"], "forward"))
-            for row in batch.filter(wanted).to_pylist():
-                first = LayerOutput(row["shape"], row["dtype"], row["l2_norm"])
-                layer = layers.setdefault(row["path"], first)
-                layer.nan_count += row["nan_count"] or 0
-                layer.inf_count += row["inf_count"] or 0
-                if row["index"] == 0 and row["min"] is not None:
-                    layer.min = min(row["min"], math.inf if layer.min is None else layer.min)
-                    layer.max = max(row["max"], -math.inf if layer.max is None else layer.max)
-    return layers

@@ -5,14 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opscope.api.running.options import Options
-from opscope.ops.observer import Subscriber
 from opscope.ops.roots import Roots
 from opscope.ops.selector import parse_selectors
 from opscope.ops.tracker import Tracker
 from opscope.store.recording import Mirror, Recording
 from opscope.store.run import RunFolder
 from opscope.store.writer import RunWriter
-from opscope.timing.layers import LayerTimer
 from opscope.values.dump import Dump
 
 if TYPE_CHECKING:
@@ -45,10 +43,7 @@ class Session:
                 self.recording, roots, self.dump.describe_model, parse_selectors(options.ignore)
             )
 
-        subscribers: list[Subscriber] = [self.watch or self.dump]
-        if options.kind == "inspect":
-            subscribers.append(LayerTimer(self.recording))
-        self._tracker = Tracker(roots, subscribers)
+        self._tracker = Tracker(roots, [self.watch or self.dump])
 
     def start(self) -> None:
         if not self._options.is_supervised and (overruled := self._options.overruled()):

@@ -1,31 +1,60 @@
-"""Joins a run's values and times into one row per layer."""
+"""Reads an inspection's run, and draws the findings from it. This file does not need torch."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
-from opscope.ops.identity import path_name
-from opscope.report.inspection import Inspection, Layer
+from opscope.api.inspections import cost_findings, value_findings
+from opscope.api.inspections.advice import Advice
+from opscope.api.inspections.kernel_times import KernelTimes, kernel_times
+from opscope.api.inspections.rows import Evidence, layer_rows
+from opscope.api.inspections.stored import read_stored
+from opscope.errors import InputError
+from opscope.report.inspection import NUMBERS, Finding, Inspection, Row
+from opscope.report.sections.origin import notices_of
+from opscope.store.folder import PROFILE
 from opscope.store.run import RunFolder
-from opscope.timing.shares import layer_times
-from opscope.values.overview import layer_outputs
+from opscope.timing.module_times import module_times
+from opscope.values.digest import digest_of
 
-_VALUE_FIELDS = ("shape", "dtype", "min", "max", "l2_norm", "nan_count", "inf_count")
+_MOST_FINDINGS = 5
 
 
-def read_inspection(folder: Path, title: str) -> Inspection:
-    store = RunFolder(folder)
-    models = (store.rank_record(rank)["model"] for rank in store.ranks())
-    types = {u["path"]: u["type"] for model in models for u in model if u["level"] == "layer"}
-    times, outputs = layer_times(store, types), layer_outputs(store)
-    layers = [
-        Layer(
-            name=path_name(path),
-            path=path,
-            type=types[path],
-            duration_ns=duration_ns,
-            share=duration_ns / max(times.total_ns, 1),
-            # A layer may return no tensor.
-            **{field: getattr(outputs.get(path), field, None) for field in _VALUE_FIELDS},
-        )
-        for path, duration_ns in times.by_layer_ns.items()
+def read_inspection(store: RunFolder) -> Inspection:
+    origin, rank, study = read_stored(store)
+    notices = notices_of(store)
+    try:
+        kernels = kernel_times(store.folder / PROFILE, study.profiled_calls)
+    except InputError as error:
+        kernels = KernelTimes()
+        notices.append(f"there are no waiting or kernels' times: {error}")
+    if kernels.by_place and not kernels.sees_waits:
+        notices.append("there are no waiting times, as the threads are out of sight")
+    evidence = Evidence(digest_of(store), module_times(store, rank, study.calls_ns), kernels, study)
+    layers, traffic = layer_rows(evidence), study.traffic
+    return Inspection(
+        folder=store.folder,
+        title=origin.title,
+        findings=_findings(layers, evidence, Advice(store.folder, origin.target)),
+        layers=layers,
+        rounds=len(evidence.digest.history["round"].unique()),
+        duration_ns=evidence.modules.total_ns,
+        layout=traffic and f"{traffic.layout}. {traffic.batch}",
+        numbers=dict(NUMBERS),
+        notices=notices,
+    )
+
+
+def _findings(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> list[Finding]:
+    """The most pressing come first, and the last give way if there are too many."""
+    emulation = evidence.study.emulation
+    nan = value_findings.nan_finding(evidence, advice)
+    found = [
+        nan,
+        value_findings.outlier_finding(emulation, advice),
+        cost_findings.time_finding(layers, evidence, advice),
+        cost_findings.traffic_finding(layers, evidence.study.traffic, advice),
+        cost_findings.int8_finding(layers, evidence, advice),
+        cost_findings.waiting_finding(layers, evidence, advice),
+        value_findings.fp8_finding(emulation, advice),
+        None if nan else value_findings.range_finding(layers, evidence, advice),
     ]
-    return Inspection(folder, title, times.rounds, times.total_ns, layers, store.notices())
+    return [finding for finding in found if finding is not None][:_MOST_FINDINGS]

@@ -38,7 +38,7 @@ class AnySession(Protocol):
 
 _SESSIONS = {
     "dump": ("opscope.api.dumps.session", "Session"),
-    "inspect": ("opscope.api.dumps.session", "Session"),
+    "inspect": ("opscope.api.inspections.session", "ProgramSession"),
     "profile": ("opscope.api.profiles.profiling", "ProfileSession"),
     "rules": ("opscope.api.rules.session", "RulesSession"),
     "harm": ("opscope.api.harms.session", "HarmSession"),

@@ -43,6 +43,8 @@ class Options:
     # These two are for the harm of a recipe.
     at_step: int = 0
     keep: int | None = None
+    # For an inspection: each flag of `opscope comm` with its value.
+    layout: tuple[tuple[str, Any], ...] = ()
     # Set for the processes that `opscope dump` starts.
     is_supervised: bool = False
 

@@ -100,8 +100,6 @@ def _record_model(
     from opscope.values.nan.watch import Halt
 
     loaded = load(request)
-    if options.kind == "inspect":
-        _call(loaded, loaded.batches[0], backward=False)  # A first call is slow.
     with (
         recording(loaded.model, out, options, force, label=request.name) as session,
         contextlib.suppress(Halt),

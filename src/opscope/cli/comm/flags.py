@@ -30,7 +30,7 @@ class JobCommand(TyperCommand):
                 if words and not equals and not getattr(option, "is_flag", False):
                     rest.append(words.pop(0))
             elif name.startswith("--") or name == "-m":
-                if not equals and words and _takes(name, words[0]):
+                if not equals and words and takes_value(name, words[0]):
                     equals, value = "=", words.pop(0)
                 typed.append((name, value if equals else None))
             elif word.startswith("-m"):
@@ -48,7 +48,7 @@ class JobCommand(TyperCommand):
         formatter.write_text("A flag may be written with _ or -, and shortened while it is clear.")
 
 
-def _takes(name: str, following: str) -> bool:
+def takes_value(name: str, following: str) -> bool:
     """Whether the word after a flag is its value."""
     flag = flag_named(name)
     if flag is not None and flag.is_switch:

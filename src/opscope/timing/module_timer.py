@@ -1,4 +1,4 @@
-"""Times each layer, and each call from outside, on the calling thread."""
+"""Times each module on the calling thread."""
 
 from time import monotonic_ns
 from typing import Any
@@ -8,28 +8,13 @@ import torch
 
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
-from opscope.ops.round import Round
 from opscope.store.recording import Recording
 from opscope.store.schema import SCHEMAS
 
 
-class LayerTimer:
-    """Subscribe it last, so that it is the nearest to the op."""
+class ModuleTimer(Observer):
+    """Watches one round. Put it last in a fanout, so that it is the nearest to the op."""
 
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-
-    def observe(self, round: Round) -> Observer | None:
-        return None if self._recording.ended else _RoundTimer(self._recording)
-
-    def wants_new_round(self) -> bool:
-        return False
-
-    def notice(self, text: str) -> None:
-        self._recording.notice(text)
-
-
-class _RoundTimer(Observer):
     inner_values = False
 
     def __init__(self, recording: Recording) -> None:
@@ -38,7 +23,7 @@ class _RoundTimer(Observer):
         self._rows: list[dict[str, Any]] = []
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
-        if op.parent is None or op.unit.level == "layer":
+        if op.phase == "forward":
             _wait_for_device(op)
             self._running[op] = monotonic_ns(), op.round.overhead_ns
 
@@ -63,7 +48,7 @@ class _RoundTimer(Observer):
                 "overhead_ns": op.round.overhead_ns - overhead_before_ns,
             }
         )
-        # The wait was the layer's work, though it is about to be counted as an observer's.
+        # The wait was the module's work, though it is about to be counted as an observer's.
         op.round.overhead_ns -= end_ns - waited_from_ns
 
     def commit(self) -> None:

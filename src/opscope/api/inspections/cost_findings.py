@@ -1,0 +1,140 @@
+"""What an inspection has to say of costs: time, waiting, the gain of INT8, and traffic."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from opscope.api.inspections.advice import Advice
+from opscope.api.inspections.kernel_times import KernelTimes
+from opscope.api.inspections.rows import Evidence
+from opscope.api.inspections.stored import Traffic
+from opscope.messages import counted, size_text
+from opscope.report.inspection import Finding, Row, percent, spoken, walk
+from opscope.report.page.tables import duration_text
+
+# A layer stands out from those of its class at this many times their median.
+_STANDS_OUT = 2
+# Shares of a call: for a layer to be named, for waiting to be a finding, and for INT8 to gain.
+_WORTH_NAMING, _MUCH_WAITING, _WORTH_INT8 = 0.08, 0.15, 0.05
+_GROUPS = {
+    "tp": "tensor parallelism",
+    "dp": "data parallelism",
+    "expert_dp": "the experts' data parallelism",
+    "pp": "the pipeline",
+    "cp": "context parallelism",
+    "ep": "expert parallelism",
+    "embedding": "the tied embedding",
+}
+
+
+def time_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> Finding | None:
+    timed = [layer for layer in layers if layer.share]
+    if not timed or not (total_ns := evidence.modules.total_ns):
+        return None
+    groups = sorted(_alike(timed), key=_share_of, reverse=True)
+    parts = [(_share_of(group), _named(group)) for group in groups[:3]]
+    parts.append((1 - _share_of(timed), "the model's own code"))
+    first, *others = sorted(parts, reverse=True)
+    said = [first, *(part for part in others[:2] if part[0] >= _WORTH_NAMING)]
+    text = f"A call takes {duration_text(total_ns)}: "
+    text += ", ".join(f"{percent(share)} in {name}" for share, name in said)
+    text += _main_kernel(evidence.kernels, total_ns)
+    if len(groups[0]) > 1 and evidence.kernels.by_place:
+        return Finding("time", text, advice.profile("--by", "module"))
+    name = groups[0][0].name
+    return Finding("time", text, advice.open(name), name if len(groups[0]) == 1 else None)
+
+
+def _alike(layers: Sequence[Row]) -> Iterator[list[Row]]:
+    """Group the blocks by their class. One that is far slower than its like stands alone."""
+    by_type: dict[str, list[Row]] = defaultdict(list)
+    for layer in layers:
+        is_block = any(part.kernel is None for part in layer.parts)
+        by_type[layer.type if is_block else layer.name].append(layer)
+    for group in by_type.values():
+        slowest, *rest = sorted(group, key=lambda layer: -(layer.share or 0))
+        usual = statistics.median([layer.share or 0 for layer in rest] or [1])
+        yield from (
+            ([slowest], rest) if rest and _share_of([slowest]) >= _STANDS_OUT * usual else [group]
+        )
+
+
+def _share_of(layers: Sequence[Row]) -> float:
+    return min(sum(layer.share or 0 for layer in layers), 1)
+
+
+def _named(group: Sequence[Row]) -> str:
+    return spoken(group[0].name) if len(group) == 1 else f"{len(group):,} {group[0].type} layers"
+
+
+def _main_kernel(kernels: KernelTimes, total_ns: float) -> str:
+    times_ns: Counter[str] = Counter()
+    for (_, kernel), spent in kernels.by_place.items():
+        times_ns[kernel or "compiled code"] += round(spent.time_ns)
+    if not (in_kernels_ns := times_ns.total()):
+        return "."
+    if 2 * in_kernels_ns < total_ns:
+        return f". Only {percent(in_kernels_ns / total_ns)} of it is spent in kernels."
+    ((kernel, time_ns),) = times_ns.most_common(1)
+    return f". {kernel} is {percent(time_ns / in_kernels_ns)} of the kernels' time."
+
+
+def waiting_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> Finding | None:
+    total_ns, threads = evidence.modules.total_ns, evidence.kernels.threads
+    wait_ns = sum(layer.wait_ns or 0 for layer in layers)
+    if not total_ns or wait_ns < _MUCH_WAITING * total_ns:
+        return None
+    worst = max(layers, key=lambda layer: layer.wait_ns or 0)
+    share = percent(min(wait_ns / total_ns, 1))
+    text = (
+        f"{share} of the time is waiting, most in {spoken(worst.name)}: "
+        f"{threads} threads have too little to share out, or must share their cores."
+    )
+    return Finding("waiting", text, advice.sweep(threads), worst.name)
+
+
+def int8_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> Finding | None:
+    total_ns, found = evidence.modules.total_ns, evidence.study.emulation
+    timed = evidence.study.int8_times_ns
+    gains = [r.int8_saved_ns for _, r in walk(layers) if r.kernel is None and r.path in timed]
+    gains_ns = [gain for gain in gains if gain is not None]
+    if not total_ns or not gains_ns:
+        return None
+    saved_ns, slower = min(sum(gains_ns), total_ns), sum(gain < 0 for gain in gains_ns)
+    error = found.output_errors.get("int8")
+    harm = "" if error is None else f", and put the output off by {percent(error)}"
+    if saved_ns >= _WORTH_INT8 * total_ns:
+        gain = f"save {duration_text(saved_ns)} a call ({percent(saved_ns / total_ns)})"
+    elif saved_ns >= 0:
+        gain = f"save only {percent(saved_ns / total_ns)} of a call"
+    else:
+        gain = f"make a call {percent(-saved_ns / total_ns)} slower"
+    text = f"INT8 in every op would {gain}{harm}."
+    if slower:
+        text += f" It is slower in {slower:,} of {counted(len(gains_ns), 'op')}."
+    return Finding("int8", text, advice.try_int8())
+
+
+def traffic_finding(
+    layers: Sequence[Row], traffic: Traffic | None, advice: Advice
+) -> Finding | None:
+    if traffic is None or not layers:
+        return None
+    by_group: Counter[str] = Counter()
+    for sizes in traffic.sent_bytes.values():
+        by_group.update(sizes)
+    most = max(layers, key=lambda layer: layer.sent_bytes or 0)
+    if not most.sent_bytes:
+        return Finding(
+            "traffic", f"Under {traffic.layout}, no layer sends anything.", advice.show()
+        )
+    ((group, size),) = by_group.most_common(1)
+    equals = sum(layer.sent_bytes == most.sent_bytes for layer in layers) - 1
+    share = "all" if len(by_group) == 1 else percent(size / by_group.total())
+    text = (
+        f"Under {traffic.layout}, the layers send {size_text(by_group.total())} a step, {share} of "
+        f"it for {_GROUPS.get(group, group)}. The most is {size_text(most.sent_bytes)}, from "
+        + spoken(most.name)
+        + (f" and from each of {equals:,} more." if equals else ".")
+    )
+    return Finding("traffic", text, advice.price(traffic, most.name), most.name)

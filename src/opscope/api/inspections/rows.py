@@ -1,0 +1,164 @@
+"""Joins what the stages found into one tree of layers, modules and kernels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opscope.api.inspections.kernel_times import KernelTimes, Place, Spent
+from opscope.api.inspections.stored import Study
+from opscope.ops.identity import place_name
+from opscope.ops.unit import Unit
+from opscope.report.inspection import Row
+from opscope.timing.module_times import ModuleTimes
+from opscope.values.digest import Digest, Slot
+
+
+@dataclass(frozen=True)
+class Evidence:
+    digest: Digest
+    modules: ModuleTimes
+    kernels: KernelTimes
+    study: Study
+
+
+def layer_rows(evidence: Evidence) -> list[Row]:
+    """Layers are in the order in which they first ran, and so are the modules and the kernels."""
+    return _Joiner(evidence).layers()
+
+
+class _Joiner:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._study = evidence, evidence.study
+        self._units = evidence.digest.units
+        self._outputs: dict[Place, list[Slot]] = {}
+        for slot in evidence.digest.slots:
+            outputs = self._outputs.setdefault((slot.path, slot.kernel), [])
+            outputs += [slot] * (slot.role == "output")
+        # Some modules are never called, and only lend their weights.
+        unseen = [(path, None) for path in self._study.emulation.linears]
+        self._kernels: dict[str, dict[str, None]] = defaultdict(dict)
+        self._children: dict[str | None, dict[str, None]] = defaultdict(dict)
+        for path, kernel in (*self._outputs, *evidence.kernels.by_place, *unseen):
+            self._add(path, kernel)
+        self._saved_ns, self._sent_bytes = self._savings(), self._traffic()
+
+    def layers(self) -> list[Row]:
+        # A script's other models, such as its loss, follow the one that has bare paths.
+        paths = sorted(self._children[None], key=lambda path: bool([*self._lineage(path)][-1].path))
+        return [self._module(path, self._fit(path)) for path in paths]
+
+    def _add(self, path: str, kernel: str | None) -> None:
+        if kernel is not None:
+            self._kernels[path][kernel] = None
+        for unit in self._lineage(path):
+            if unit.level != "container":
+                holder = unit.parent if unit.level == "module" else None
+                self._children[holder and holder.path][unit.path] = None
+
+    def _lineage(self, path: str) -> Iterable[Unit]:
+        return self._units[path].lineage() if path in self._units else ()
+
+    def _inside(self, path: str) -> Iterator[str]:
+        yield path
+        for child in self._children[path]:
+            yield from self._inside(child)
+
+    def _spent_in(self, path: str) -> Spent:
+        by_place = self._evidence.kernels.by_place
+        places = ((p, kernel) for p in self._inside(path) for kernel in (None, *self._kernels[p]))
+        parts = [by_place[place] for place in places if place in by_place]
+        return Spent(*(sum(getattr(part, name) for part in parts) for name in vars(Spent())))
+
+    def _fit(self, layer: str) -> float:
+        """Kernels are timed in other calls than modules, and must not outgrow their layer."""
+        on_the_clock, in_kernels = self._time_of(layer), self._spent_in(layer).time_ns
+        return min(on_the_clock / in_kernels, 1) if on_the_clock and in_kernels else 1
+
+    def _time_of(self, path: str) -> float | None:
+        return self._evidence.modules.by_path_ns.get(path)
+
+    def _savings(self) -> dict[str, float]:
+        """Apply each op's speed-up to its time. Those of a fused fast path share its time."""
+        sharing: dict[str | None, dict[str, tuple[float, float]]] = defaultdict(dict)
+        for path, pair in self._study.int8_times_ns.items():
+            timed = (u.path for u in self._lineage(path) if self._time_of(u.path) is not None)
+            holder = next(timed, None)
+            sharing[holder][path] = pair
+        saved = {}
+        for holder, pairs in sharing.items():
+            before_ns = sum(before for before, _ in pairs.values())
+            if holder is not None and before_ns:
+                scale = (self._time_of(holder) or 0) / before_ns
+                saved |= {path: scale * (before - after) for path, (before, after) in pairs.items()}
+        return saved
+
+    def _traffic(self) -> Counter[str]:
+        """Sum each module's bytes with those of all that it holds."""
+        sent: Counter[str] = Counter()
+        for path, by_group in self._study.traffic.sent_bytes.items() if self._study.traffic else ():
+            for unit in self._lineage(path):
+                sent[unit.path] += sum(by_group.values())
+        return sent
+
+    def _module(self, path: str, fit: float) -> Row:
+        modules = [self._module(child, fit) for child in self._children[path]]
+        kernels = [self._kernel(path, kernel, fit) for kernel in self._kernels[path]]
+        found, unit = self._study.emulation, self._units[path]
+
+        def gathered(own: dict[str, float], column: str, fold: Any) -> Any:
+            values = [own.get(path), *(getattr(module, column) for module in modules)]
+            known = [value for value in values if value is not None]
+            return fold(known) if known else None
+
+        row = Row(
+            place_name(path, None),
+            path,
+            None,
+            "layer" if unit.level == "layer" else "module",
+            unit.type_name,
+            **_values(self._outputs.get((path, None), [])),
+            outlier_ratio=gathered(found.outlier_ratios, "outlier_ratio", max),
+            int8_error=gathered(found.errors["int8"], "int8_error", max),
+            fp8_error=gathered(found.errors["fp8"], "fp8_error", max),
+            int8_saved_ns=gathered(self._saved_ns, "int8_saved_ns", sum),
+            sent_bytes=self._sent_bytes[path] if self._study.traffic else None,
+            parts=[*modules, *kernels],
+        )
+        return self._timed(row, self._time_of(path), self._spent_in(path), fit)
+
+    def _kernel(self, path: str, kernel: str, fit: float) -> Row:
+        values = _values(self._outputs.get((path, kernel), []))
+        row = Row(place_name(path, kernel), path, kernel, "kernel", kernel, **values)
+        return self._timed(row, None, self._evidence.kernels.by_place.get((path, kernel)), fit)
+
+    def _timed(self, row: Row, on_the_clock: float | None, spent: Spent | None, fit: float) -> Row:
+        kernels, total_ns = self._evidence.kernels, self._evidence.modules.total_ns
+        spent = spent or Spent()
+        duration_ns = (fit * spent.time_ns or None) if on_the_clock is None else on_the_clock
+        row = replace(row, backward_ns=spent.backward_ns or None)
+        if duration_ns is None:
+            return row
+        waiting = spent.wait_ns * min(duration_ns / spent.time_ns, 1) if spent.time_ns else 0.0
+        return replace(
+            row,
+            duration_ns=duration_ns,
+            share=min(duration_ns / total_ns, 1) if total_ns else None,
+            wait_ns=waiting if kernels.sees_waits else None,
+        )
+
+
+def _values(outputs: list[Slot]) -> dict[str, Any]:
+    """The range is that of the first output, and the counts cover them all."""
+    if not outputs:
+        return {}
+    first = outputs[0]
+    return {
+        "shape": first.shape,
+        "dtype": first.dtype,
+        "min": first.min,
+        "max": first.max,
+        "rms": first.rms,
+        "nan_count": sum(slot.nan_count or 0 for slot in outputs),
+        "inf_count": sum(slot.inf_count or 0 for slot in outputs),
+    }

@@ -1,0 +1,64 @@
+"""Each op's time in its own dtype and in INT8, as the tuner measures it."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from opscope.api.inspections.subject import Subject
+from opscope.errors import InputError
+from opscope.int8.building import build
+from opscope.int8.survey import survey
+from opscope.messages import counted
+from opscope.ops.choice import FP32
+from opscope.ops.tree import Tree
+from opscope.precision.control.products import Unfused
+from opscope.tuning.op_times import OpTimer
+from opscope.tuning.probes import hooked
+from opscope.tuning.space import DEFAULT
+from opscope.tuning.workload import Workload
+
+_SECONDS = 20
+
+
+def int8_times(
+    subject: Subject, notice: Callable[[str], None], tick: Callable[[float], None]
+) -> dict[str, tuple[float, float]]:
+    """Return, by path, the time on one thread before and after."""
+    found, units = survey(subject.model), Tree(subject.model, "").units
+    # An embedding is quantised for its size, not for speed.
+    ops = {path: op for path, op in found.ops.items() if op.kind != "embedding"}
+    for path, reason in list(found.skipped.items())[:1]:
+        others = f" and {len(found.skipped) - 1} more have" if len(found.skipped) > 1 else " has"
+        notice(f'"{path}"{others} no INT8 time, as {reason}')
+    if not ops:
+        return {}
+
+    ran: dict[str, None] = {}
+
+    def run(_: Any) -> None:
+        with Unfused(), hooked(ops, lambda path, *_: ran.setdefault(path)):
+            subject.run()
+
+    timer, times = OpTimer(subject.model, ops, Workload("", run)), {}
+    end_s, late = time.monotonic() + _SECONDS, 0
+
+    def build_in_time(module: Any, choice: Any) -> Any:
+        if time.monotonic() > end_s:
+            raise TimeoutError
+        return build(module, choice)
+
+    # The largest first, in case the time runs out. Ops that are alike are timed only once.
+    for count, op in enumerate(sorted(map(ops.__getitem__, ran), key=lambda op: -op.parameters)):
+        tick(count / len(ran))
+        try:
+            with subject.casting():
+                pair = timer.times_ns(op, [FP32, DEFAULT], partial(build_in_time, op.module))
+            times[units[id(op.module)].path] = pair[FP32], pair[DEFAULT]
+        except TimeoutError:
+            late += 1
+        except InputError:
+            notice("a layer whose weights are not finite has no INT8 time")
+    if late:
+        notice(f"the {counted(late, 'smallest op')} went without an INT8 time, after {_SECONDS} s")
+    return times

@@ -1,0 +1,171 @@
+"""An inspection, from its first round to its last stage."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from time import monotonic_ns
+from typing import Any
+
+from torch import nn
+
+from opscope.api.inspections.capture import Capture
+from opscope.api.inspections.stages import Stages
+from opscope.api.inspections.stored import KEY, Study
+from opscope.api.inspections.subject import Subject
+from opscope.api.inspections.watching import KERNELS, Watcher
+from opscope.api.running.options import Options
+from opscope.api.running.sample_loss import sample_loss
+from opscope.messages import gist
+from opscope.ops.boundaries import end_waiting_rounds
+from opscope.ops.roots import Roots
+from opscope.ops.round import Round
+from opscope.ops.tracker import Tracker
+from opscope.precision.control.eager import staying_eager
+from opscope.store.folder import PROFILE
+from opscope.store.launch import current_launch
+from opscope.store.recording import Recording
+from opscope.store.run import RunFolder
+
+# A call is timed again while both of these last.
+_SECONDS, _MOST_CALLS = 1.5, 9
+_CALLS_IN_LAUNCH = 3
+
+
+class Session:
+    def __init__(self, roots: Roots, folder: Path, options: Options) -> None:
+        self.recording = Recording(folder, options.kind, options.max_bytes)
+        self.watcher = Watcher(self.recording, roots)
+        self._roots, self._options = roots, options
+        self._tracker = Tracker(roots, [self.watcher])
+        self._study = Study()
+
+    def start(self) -> None:
+        self._tracker.attach()
+
+    def stop(self) -> None:
+        self._tracker.detach()
+        try:
+            self.watcher.dump.close()
+        finally:
+            self.recording.close()
+
+    def study(self, subject: Subject, stages: Stages) -> None:
+        """Fill every column but the values, which the watcher has had its chance to see."""
+        # Imported only now, since a program should start as it would without us.
+        from opscope.api.inspections.emulating import emulate
+        from opscope.api.inspections.savings import int8_times
+        from opscope.tuning.clock import is_busy
+
+        notice, study = self.recording.notice, self._study
+        if count := self.watcher.passed_over:
+            notice(f"values were not read in {count:,} of the later rounds, to save time")
+        if any(unit.compiled for unit in self._roots.units()):
+            notice("the times are those of the model without torch.compile")
+        if is_busy():
+            notice("other programs want the cores, so the times and the waiting are too high")
+        with self._stage(stages, "time"):
+            self.watcher.next_settings, self.watcher.only_times = [], True
+            study.calls_ns = _repeated(lambda: self._run_as_round(subject))
+        self._tracker.detach()
+        with self._stage(stages, "profile"):
+            study.profiled_calls = self._profile(subject)
+        with self._stage(stages, "errors") as tick:
+            study.emulation = emulate(subject, notice, tick)
+        with self._stage(stages, "int8") as tick:
+            study.int8_times_ns = int8_times(subject, notice, tick)
+        self.predict(subject.model, stages)
+
+    def predict(self, model: nn.Module, stages: Stages) -> None:
+        from opscope.api.inspections.traffic import traffic_of
+        from opscope.values.digest import digest_of
+
+        if flags := dict(self._options.layout):
+            with self._stage(stages, "traffic"):
+                slots = digest_of(RunFolder(self.recording.folder)).slots
+                outputs = (s for s in slots if (s.kernel, s.role, s.index) == (None, "output", 0))
+                shapes = {slot.path: slot.shape for slot in outputs}
+                self._study.traffic = traffic_of(model, flags, shapes, self.recording.notice)
+
+    def _run_as_round(self, subject: Subject) -> None:
+        end_waiting_rounds(self._tracker.position())  # The root may never be called.
+        subject.run()
+
+    def _profile(self, subject: Subject) -> int:
+        from opscope.api.profiles.profiling import profiling
+
+        def backward(result: Any) -> None:
+            sample_loss(result).backward()
+
+        then = backward if subject.trains else None
+        options, folder = Options(kind="profile", warm_up=0), self.recording.folder / PROFILE
+        with profiling(subject.model, folder, options, force=True):
+            return len(_repeated(lambda: subject.run(then)))
+
+    @contextlib.contextmanager
+    def _stage(self, stages: Stages, name: str) -> Iterator[Callable[[float], None]]:
+        with stages.doing(name, self.recording.notice) as tick:
+            yield tick
+        self._study.stage_seconds = stages.seconds
+        self.recording.writer().update_record(**{KEY: asdict(self._study)})
+
+
+class ProgramSession(Session):
+    """It only watches while the program runs, and so cannot change what that computes."""
+
+    _best: Capture | None = None
+
+    def start(self) -> None:
+        self.watcher.also = self._capture
+        super().start()
+
+    def stop(self) -> None:
+        try:
+            if self._best and not self.recording.ended and not self.recording.writer().rank:
+                stages = Stages()
+                # The program has printed all that it meant to.
+                with stages.shown(), staying_eager(), contextlib.redirect_stdout(io.StringIO()):
+                    self._study_again(self._best, stages)
+        finally:
+            super().stop()
+
+    def _capture(self, round: Round) -> Capture | None:
+        return None if round.tree.prefix else Capture(self._best, self._keep)
+
+    def _keep(self, capture: Capture) -> None:
+        self._best = capture
+
+    def _study_again(self, capture: Capture, stages: Stages) -> None:
+        self.watcher.also = lambda _: None
+        for tree in self._roots.trees:
+            if tree.prefix and any(unit.children for unit in tree.root.walk()):
+                self.recording.notice(
+                    f"{tree.prefix} has only its values; for the rest, give --root {tree.prefix}"
+                )
+        try:
+            with stages.doing("values"):
+                subject = capture.subject()
+                self.watcher.next_settings = [KERNELS]
+                self._run_as_round(subject)
+        except Exception as error:
+            self.recording.notice(
+                f"there are only values and times, as the call cannot be repeated: {gist(error)}"
+            )
+            self.predict(capture.model, stages)
+        else:
+            self.study(subject, stages)
+
+
+def _repeated(run: Callable[[], object]) -> list[tuple[int, int]]:
+    """Return when each call began and ended."""
+    # The ranks of a launch must all make as many calls, in case these meet in collectives.
+    is_alone = current_launch().world_size == 1
+    calls: list[tuple[int, int]] = []
+    while len(calls) < (_MOST_CALLS if is_alone else _CALLS_IN_LAUNCH):
+        start_ns = monotonic_ns()
+        run()
+        calls.append((start_ns, monotonic_ns()))
+        if is_alone and calls[-1][1] - calls[0][0] > _SECONDS * 1e9:
+            break
+    return calls

@@ -1,0 +1,98 @@
+"""What an inspection has to say of values: NaN, outliers, and the error of FP8."""
+
+import statistics
+from collections.abc import Sequence
+
+import pyarrow.compute as pc
+
+from opscope.api.inspections.advice import Advice
+from opscope.api.inspections.rows import Evidence
+from opscope.api.inspections.stored import Emulation
+from opscope.messages import counted
+from opscope.ops.identity import path_name
+from opscope.report.inspection import Finding, Row, percent, spoken, times
+from opscope.values.digest import Slot
+
+# From this ratio of peak to median, an 8-bit scale leaves half of the values one level or none.
+_OUTLIER = 127
+# A module within this factor of the worst is as bad, and the first of those is the source.
+_AS_BAD = 3
+
+
+def nan_finding(evidence: Evidence, advice: Advice) -> Finding | None:
+    digest = evidence.digest
+    history = digest.history
+    spoilt = history.filter(pc.greater(history["strays"], 0)).to_pylist()
+    outputs = [s for s in digest.slots if s.kernel is None and s.role == "output" and s.strays]
+    if not outputs:
+        return None
+    first = min(spoilt, key=lambda row: row["round"], default={"path": outputs[0].path, "round": 0})
+    layer, stray = first["path"], digest.first_stray
+    is_inside = stray is not None and f"{stray.path}.".startswith(f"{layer}.")
+    path = stray.path if stray and is_inside and stray.round == first["round"] else layer
+    what = _strays_in([slot for slot in outputs if slot.path == path])
+    when = f" in round {first['round']:,}" if first["round"] else ""
+    given = (s for s in digest.slots if (s.path, s.kernel, s.role) == ("", None, "input"))
+    is_given = any(slot.strays for slot in given)
+    text = f"{what} first appears in {spoken(path_name(path))}{when}"
+    text += "; the model's own input holds some." if is_given else "."
+    return Finding("nan", text, advice.find_nan(path_name(layer)), path_name(path))
+
+
+def _strays_in(slots: Sequence[Slot]) -> str:
+    has_nan = any(slot.nan_count for slot in slots)
+    has_inf = any((slot.strays or 0) > (slot.nan_count or 0) for slot in slots)
+    return "NaN or Inf" if has_nan == has_inf else "NaN" if has_nan else "Inf"
+
+
+def outliers_of(found: Emulation) -> list[str]:
+    """List the paths of the worst, from the first to run. GEMMs count, if any is among them."""
+    ratios = {path: ratio for path, ratio in found.outlier_ratios.items() if ratio >= _OUTLIER}
+    ratios = {path: ratios[path] for path in ratios if path in found.errors["int8"]} or ratios
+    least = max(ratios.values(), default=0) / _AS_BAD
+    return [path for path, ratio in ratios.items() if ratio >= least]
+
+
+def outlier_finding(found: Emulation, advice: Advice) -> Finding | None:
+    if not (paths := outliers_of(found)):
+        return None
+    path, name = paths[0], path_name(paths[0])
+    text = f"{spoken(name)} has activations {times(found.outlier_ratios[path])} their median"
+    if len(paths) > 1:
+        text += f", and {counted(len(paths) - 1, 'later module')} much the same"
+    if path not in found.linears:
+        text += "; one 8-bit scale cannot hold both."
+        return Finding("outliers", text, advice.open(name), name)
+    text += f"; keep {'them' if len(paths) > 1 else 'it'} in bf16."
+    return Finding("outliers", text, advice.keep_precise(), name)
+
+
+def range_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> Finding | None:
+    """For a model without NaN."""
+
+    def peak(row: Row) -> float:
+        return max(abs(row.min or 0), abs(row.max or 0))
+
+    if not (read := [layer for layer in layers if layer.max is not None]):
+        return None
+    largest = max(read, key=peak)
+    is_masked = any(layer.inf_count for layer in layers)
+    text = "No NaN, and no Inf but a mask's" if is_masked else "No NaN or Inf"
+    if (ratios := evidence.study.emulation.outlier_ratios) and max(ratios.values()) < _OUTLIER:
+        text += f", and no activation above {times(max(ratios.values()))} its median"
+    text += f". The largest output of a layer is {peak(largest):.3g}, in {spoken(largest.name)}."
+    return Finding("values", text, advice.open(largest.name), largest.name)
+
+
+def fp8_finding(found: Emulation, advice: Advice) -> Finding | None:
+    if not (errors := found.errors["fp8"]):
+        return None
+    path = max(errors, key=errors.__getitem__)
+    most = " most," if len(errors) > 1 else ""
+    text = f"FP8 would hurt {spoken(path_name(path))}{most} by {percent(errors[path])}"
+    if len(errors) > 2:
+        usual = percent(statistics.median(errors.values()))
+        text += f" ({usual} is typical of {counted(len(errors), 'linear layer')})"
+    if "fp8" in found.output_errors:
+        text += f", and put the output off by {percent(found.output_errors['fp8'])}"
+    return Finding("fp8", f"{text}.", advice.try_fp8(), path_name(path))

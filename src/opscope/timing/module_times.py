@@ -1,0 +1,40 @@
+"""Each module's time on the clock, from an inspection's `timings`."""
+
+import bisect
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opscope.store.run import RunFolder
+
+_COLUMNS = ("path", "round", "start_ns", "end_ns", "overhead_ns")
+
+
+@dataclass(frozen=True)
+class ModuleTimes:
+    """Medians over the calls, without opscope's own time."""
+
+    calls: int
+    by_path_ns: dict[str, float]
+    total_ns: float | None
+
+
+def module_times(store: RunFolder, rank: int, calls_ns: Sequence[Sequence[int]]) -> ModuleTimes:
+    """`calls_ns` has the start and end of each call that counts. Without any, every round does."""
+    rows = [row for batch in store.batches("timings", rank, _COLUMNS) for row in batch.to_pylist()]
+    starts = [start_ns for start_ns, _ in calls_ns]
+    by_path: dict[str, Counter[int]] = defaultdict(Counter)
+    totals: Counter[int] = Counter()
+    busy_until_ns = 0
+    for row in sorted(rows, key=lambda row: (row["start_ns"], -row["end_ns"])):
+        call = bisect.bisect_right(starts, row["start_ns"]) - 1 if starts else row["round"]
+        if call >= 0:
+            duration_ns = max(row["end_ns"] - row["start_ns"] - row["overhead_ns"], 0)
+            by_path[row["path"]][call] += duration_ns
+            # One that ends before the outermost one has, ran inside it.
+            if row["end_ns"] > busy_until_ns:
+                busy_until_ns = row["end_ns"]
+                totals[call] += duration_ns
+    medians = {path: statistics.median(times.values()) for path, times in by_path.items()}
+    return ModuleTimes(len(totals), medians, statistics.median(totals.values()) if totals else None)
