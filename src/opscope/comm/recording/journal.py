@@ -10,14 +10,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from opscope.errors import InputError
 from opscope.messages import gist
 from opscope.store.folder import rank_file
 
 FORMAT_NAME, FORMAT_VERSION = "opscope-journal", 1
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -150,7 +149,7 @@ def read_journal(file: Path, only_header: bool = False) -> Journal | None:
             if journal is None:
                 journal = _begin(fields)
             else:
-                _extend(journal, _checker(_TYPES[fields.pop("type")])(fields))
+                _extend(journal, _checkers()[_TYPES[fields.pop("type")]](fields))
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -166,10 +165,10 @@ def _whole_number(text: str) -> int:
 
 
 @functools.cache
-def _checker(kind: type[T]) -> Callable[[object], T]:
+def _checkers() -> dict[type, Callable[[object], Any]]:
     from pydantic import TypeAdapter  # A program that is being recorded can do without it.
 
-    return TypeAdapter(kind).validate_python
+    return {kind: TypeAdapter(kind).validate_python for kind in (Journal, *_TYPES.values())}
 
 
 def _begin(header: dict[str, Any]) -> Journal:
@@ -180,7 +179,8 @@ def _begin(header: dict[str, Any]) -> Journal:
             f"the journal has format version {header['format_version']}, and this opscope reads "
             f"up to {FORMAT_VERSION}; upgrade opscope"
         )
-    return _checker(Journal)(header)
+    journal: Journal = _checkers()[Journal](header)
+    return journal
 
 
 def _extend(journal: Journal, record: Record) -> None:
