@@ -8,35 +8,40 @@ import typer
 
 from opscope.cli import target
 from opscope.cli.answer import Force, Json, answering
+from opscope.cli.options import Limit, repeated
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 
 
-def _repeated(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{help} Repeatable.")
-
-
 def diff(
-    reference: Annotated[Path | None, typer.Argument(help="The run that is right.")] = None,
-    candidate: Annotated[Path | None, typer.Argument(help="The run in doubt.")] = None,
+    reference: Annotated[
+        Path | None, typer.Argument(metavar="REFERENCE", help="The run that is right.")
+    ] = None,
+    candidate: Annotated[
+        Path | None, typer.Argument(metavar="CANDIDATE", help="The run in doubt.")
+    ] = None,
     replay: Annotated[
         str | None, typer.Option(metavar="ID", help="The reference's model, to rerun each op.")
     ] = None,
     names: Annotated[
-        list[str] | None, _repeated("A=B|FILE", "The reference's A is the candidate's B.")
+        list[str] | None, repeated("A=B|FILE", "The reference's A is the candidate's B.")
     ] = None,
     precision: Annotated[
-        list[str] | None, _repeated("[NAME=]FORMAT", "Declare quantisation, as int8.")
+        list[str] | None, repeated("[NAME=]FORMAT", "Declare quantisation, as int8.")
     ] = None,
-    only: Annotated[list[str] | None, _repeated("NAME", "Judge just these ops.")] = None,
-    ignore: Annotated[list[str] | None, _repeated("NAME", "Do not judge these ops.")] = None,
+    only: Annotated[list[str] | None, repeated("NAME", "Judge just these ops.")] = None,
+    ignore: Annotated[list[str] | None, repeated("NAME", "Do not judge these ops.")] = None,
     model: target.Model = None,
     candidate_model: Annotated[
         str | None, typer.Option(metavar="ID", help="Another checkpoint.")
     ] = None,
-    candidate_dtype: Annotated[str | None, typer.Option(help="As bf16 or fp16.")] = None,
-    candidate_attention: Annotated[str | None, typer.Option(help="As eager or sdpa.")] = None,
-    candidate_device: Annotated[str | None, typer.Option(help="As cuda.")] = None,
+    candidate_dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As bf16 or fp16.")
+    ] = None,
+    candidate_attention: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As eager or sdpa.")
+    ] = None,
+    candidate_device: Annotated[str | None, typer.Option(metavar="NAME", help="As cuda.")] = None,
     candidate_compile: Annotated[
         bool, typer.Option("--candidate-compile", help="Use torch.compile on it.")
     ] = False,
@@ -48,11 +53,14 @@ def diff(
     device: target.Device = None,
     generate: target.Generate = None,
     trust_remote_code: target.Trust = False,
-    limit: Annotated[int, typer.Option(min=0, help="Rows to show; 0 for all.")] = 8,
+    limit: Limit = 8,
     out: Annotated[
         Path | None,
         typer.Option(
-            "-o", "--output", help="Save it: .html, .json, .csv, or a folder for the last two."
+            "-o",
+            "--output",
+            metavar="PATH",
+            help="Save it: .html, .json, .csv, or a folder for the last two.",
         ),
     ] = None,
     force: Force = False,
