@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from opscope.api.reports.writing import write_page
 from opscope.report.page import cards as c
 from opscope.report.page.document import fragment
-from opscope.report.page.spans import _thinned
+from opscope.report.page.spans import _thinned, packed
 
 MARKUP = '</script><img src=x onerror="alert(1)"><a href="http://a.invalid">%{x}</a><!--$x$'
 
@@ -167,3 +167,14 @@ def test_a_narrow_page_fits_and_no_button_leaves_it(browse, file):
         with report.page.expect_download() as download:
             buttons.last.dispatch_event("click")
         assert download.value.path().read_bytes().startswith(b"\x89PNG")
+
+
+def test_of_very_many_labels_the_longest_are_kept():
+    number = np.arange(5000)
+    spans = c.Spans(number * 10**4, number * (10**4 + 1), 0 * number, 0 * number, number)
+    labels = [(str(n), None) for n in number]
+    data, said = packed(
+        c.Timeline(title="", spans=spans, lanes=[""], kinds=[], labels=labels), 5000
+    )
+    assert data["labels"][1:] == labels[1000:]
+    assert said == "Only the 4,000 ops that took longest have their names."

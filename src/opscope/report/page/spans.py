@@ -1,6 +1,7 @@
 """A timeline's spans, merged until a page can hold them, and packed."""
 
 import base64
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from opscope.report.page.tables import duration_text
 
 # The label of a span that stands for spans of several labels.
 _MIXED = -1
+# Labels are texts, which can outweigh the spans: a model of experts has 100,000 ops.
+_SPANS_A_LABEL, _LEAST_LABELS = 10, 4_000
 
 
 def packed(timeline: Timeline, most_spans: int) -> tuple[dict[str, Any], str]:
@@ -19,12 +22,16 @@ def packed(timeline: Timeline, most_spans: int) -> tuple[dict[str, Any], str]:
     origin_ns = int(spans.start_ns.min()) if len(spans.start_ns) else 0
     if len(spans.start_ns) > most_spans:
         spans, said = _thinned(spans, most_spans, timeline.window_ns)
+    most_labels = max(most_spans // _SPANS_A_LABEL, _LEAST_LABELS)
+    if len(np.unique(spans.label)) > most_labels:
+        spans = _with_longest_labels(spans, most_labels)
+        said = f"{said} Only the {most_labels:,} ops that took longest have their names.".strip()
     order = np.lexsort((spans.start_ns, spans.lane))
     used, label = np.unique(spans.label[order], return_inverse=True)
     data = {
         "lanes": timeline.lanes,
         "kinds": timeline.kinds,
-        "labels": [("several, merged", None) if i == _MIXED else timeline.labels[i] for i in used],
+        "labels": [("aggregated", None) if i == _MIXED else timeline.labels[i] for i in used],
         "window": timeline.window_ns and [int(at) - origin_ns for at in timeline.window_ns],
         "start": _text(spans.start_ns[order] - origin_ns, "<f8"),
         "duration": _text((spans.end_ns - spans.start_ns)[order], "<f4"),
@@ -33,6 +40,12 @@ def packed(timeline: Timeline, most_spans: int) -> tuple[dict[str, Any], str]:
         "label": _text(label, "<u4"),
     }
     return data, said
+
+
+def _with_longest_labels(spans: Spans, count: int) -> Spans:
+    labels, index = np.unique(spans.label, return_inverse=True)
+    longest = labels[np.argsort(-np.bincount(index, spans.end_ns - spans.start_ns))[:count]]
+    return replace(spans, label=np.where(np.isin(spans.label, longest), spans.label, _MIXED))
 
 
 def _thinned(spans: Spans, most_spans: int, window_ns: tuple[int, int] | None) -> tuple[Spans, str]:

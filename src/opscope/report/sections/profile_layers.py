@@ -88,7 +88,7 @@ def roofline(part: SectionSummary, tree: Sequence[Branch]) -> Iterator[Chart]:
     for op in shown:
         time_ns[op.kernel] += round(op.row.time_ns)
     named = dict(time_ns.most_common(_MOST_KINDS))
-    kinds = defaultdict(list, {kernel: [] for kernel in named})
+    kinds: dict[str | None, list[summary.Row]] = defaultdict(list, {name: [] for name in named})
     for op in shown:
         kinds[op.kernel if op.kernel in named else None].append(op.row)
     roof = list(_roof(part, [op.row for op in shown]))

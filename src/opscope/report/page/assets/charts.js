@@ -268,13 +268,14 @@ function drawChart(element, card, names) {
     figure = build(card, lit, element.clientWidth);
     // An icicle stays where the reader has zoomed it.
     if (card.type === "Icicle") figure.traces[0].level = element.data?.[0].level;
+    const itemsizing = card.series?.some((series) => series.sizes) ? "constant" : "trace";
     const layout = {
       paper_bgcolor: theme.card,
       plot_bgcolor: theme.card,
       font: { color: theme.text, family: "system-ui, sans-serif", size: 12 },
       hoverlabel: { bgcolor: theme.card, bordercolor: theme.line, font: { color: theme.text }, align: "left" },
       hovermode: "closest",
-      legend: { orientation: "h", traceorder: "normal", itemsizing: "constant", x: 0, y: 1, yanchor: "bottom" },
+      legend: { orientation: "h", traceorder: "normal", itemsizing, x: 0, y: 1, yanchor: "bottom" },
       margin: { l: 10, r: 14, t: 24, b: 10 },
       modebar: { bgcolor: theme.card, color: theme.muted, activecolor: theme.text },
       uirevision: true,
