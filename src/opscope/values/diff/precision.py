@@ -74,6 +74,7 @@ _BY_NAME = {
         # These are used with a scale, so their subnormals could lie anywhere.
         Precision("float8_e4m3fn", 4),
         Precision("float8_e5m2", 3),
+        Precision("float4_e2m1fn", 2),
         Precision("int8", 24, weight_bits=8, activation_bits=8),
         Precision("int8-weights", 24, weight_bits=8),
         Precision("int8-per-token", 24, weight_bits=8, activation_bits=8, per_row=True),
