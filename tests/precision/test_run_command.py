@@ -72,10 +72,11 @@ def test_explain_names_each_line_and_trains_nothing(run, tmp_path):
     done = run("--rules", "rules.yaml", "--explain", script=script)
     row = next(line for line in done.stdout.splitlines() if line.startswith("head "))
     assert [cell.strip() for cell in row.split("  ") if cell.strip()][1:] == [
-        "E4M3 x E4M3 (rules.yaml:1)",
-        "E5M2 x E4M3 (rules.yaml:1)",
-        "high precision (DisableFP8GEMM rules.yaml:5)",
+        "E4M3 x E4M3 [1]",
+        "E5M2 x E4M3 [1]",
+        "high precision [2]",
     ]
+    assert "\n[1] rules.yaml:1\n[2] DisableFP8GEMM rules.yaml:5\n" in done.stdout
     assert (
         "Not under control:\n  a product outside a linear layer\n    blocks.0.act/aten.bmm\n\n"
         in done.stdout
@@ -83,6 +84,17 @@ def test_explain_names_each_line_and_trains_nothing(run, tmp_path):
     assert '"hed" matches no layer; closest is "head"' in done.stdout
     assert "trained" not in done.stdout
     assert not (tmp_path / "opscope-runs").exists()
+
+
+def test_explain_folds_the_blocks_of_a_deep_model(run, tmp_path):
+    spared = section({"layer_types": ["up"], "layer_numbers": [0, "7-9"]}, DisableFP8Layer={})
+    file = rules_file(tmp_path, spared, logging("down", stats=["max"]), recipe="fp8")
+    done = run("--rules", file, "--explain", script=TRAIN.replace("toy()", "toy(depth=40)"))
+    assert len(done.stdout.splitlines()) < 25
+    words = " ".join(done.stdout.split())
+    assert "blocks.*.up (0, 7-9) high precision" in words
+    assert "blocks.*.up (1-6, 10-39) E4M3 x E4M3" in words
+    assert "\n    blocks.*.down (0-39)\n" in done.stdout
 
 
 def test_a_skipped_step_and_one_inside_backward_each_end_where_they_should(run, tmp_path, out):

@@ -60,7 +60,8 @@ def run(
     from opscope.api.running.options import Options, parse_size
     from opscope.inputs.packages import install_command
     from opscope.precision.history import totals_of
-    from opscope.report.rules import render_explanation, render_totals
+    from opscope.report.explanations import render_explanation
+    from opscope.report.rules import render_totals
     from opscope.report.text import next_command, short_path
     from opscope.store.run import RunFolder
 
