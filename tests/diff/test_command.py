@@ -117,7 +117,8 @@ def test_replay_by_name(cli, checkpoint, tmp_path):
     assert cli("diff", "a", "b", "--replay", "llama", code=1).stdout.startswith(f"fault: {UP} ")
 
 
-def test_the_command_that_settles_it_does(cli, tmp_path):
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+def test_the_command_that_settles_it_does(cli, tmp_path, task):
     script = """
         import sys, torch, faults
         model = faults.lively("llama")
@@ -127,7 +128,7 @@ def test_the_command_that_settles_it_does(cli, tmp_path):
     """
     (tmp_path / "run.py").write_text(textwrap.dedent(script))
     for name in ("good", "bad"):
-        cli("dump", "-o", name, "run.py", name, env=TESTS)
+        cli("dump", "--task", task, "-o", name, "run.py", name, env=TESTS)
     answer = json.loads(cli("diff", "good", "bad", "--json", code=1).stdout)
     assert (answer["verdict"], answer["culprit"]) == ("differs", None)
     *dumps, last = (shlex.split(command)[1:] for command in answer["settle_with"].split("&&"))
@@ -184,13 +185,13 @@ def test_tensor_parallel_shards_against_one_process(cli, tmp_path):
         (["a", "nowhere"], "nowhere: not a run"),
         (["a", "b", "--candidate-dtype", "bf16"], "--candidate-dtype is for --model"),
         (["a", "b", "--dtype", "bf16"], "--dtype is for --model or --replay"),
-        (["a", "b", "--names", "map.json"], 'map.json:2: "head" is paired with 3'),
+        (["a", "b", "--names", "map.json"], 'map.json:2: "head" is null; write text'),
         (["--model", "x"], "add --candidate-dtype"),
         (["--model", "x", "--candidate-dtype", "bf17"], '--candidate-dtype "bf17" is not a dtype'),
     ],
 )
 def test_bad_input(cli, pair, tmp_path, arguments, message):
-    (tmp_path / "map.json").write_text('{\n"head": 3}')
+    (tmp_path / "map.json").write_text('{\n"head": null}')
     assert message in cli("diff", *arguments, code=2).stderr
 
 

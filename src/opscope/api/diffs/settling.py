@@ -30,7 +30,8 @@ def how_to_settle(
         command = shlex.join(["opscope", "diff", *folders, "--replay", model or "MODEL"])
         if model is not None:
             return command
-        return f"{command} (in Python: opscope.diff(a, b, replay=the_reference_model))"
+        if None in commands or is_llama_folder(candidate.folder):
+            return f"{command} (in Python: opscope.diff(a, b, replay=the_reference_model))"
 
     if outcome.rerun == "model":
         return None
