@@ -50,7 +50,7 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.norm(x + self.attention(x))
-        return x + self.down(self.up(x).relu())
+        return x + self.down(nn.functional.gelu(self.up(x)))
 
 
 class Model(nn.Module):
