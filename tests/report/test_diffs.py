@@ -123,6 +123,7 @@ def test_the_first_formats_are_shown():
     layer = Seen(SAMPLES / "workload.json").row("Collectives", "blocks.1")
     assert (layer["reference bytes"], layer["candidate bytes"]) == (1024, 2048)
     assert "slower" in Seen(SAMPLES / "profile.json").said
+    assert Seen(SAMPLES / "bench.json").said.startswith("same")
 
 
 @pytest.mark.parametrize(

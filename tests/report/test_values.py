@@ -166,7 +166,7 @@ def test_an_atb_tree_is_shown_down_to_its_kernels(shared_data):
     seen = Seen(shared_data / "atb" / "filter0")
     assert max(row["depth"] for row in seen.rows(TREE)) == 2
     assert ("Format", "atb") in seen.section.facts
-    assert seen.series("Values by depth", "RMS")
+    assert seen.row(TREE, "1_Edge")["tone"] == "warn"
 
 
 def test_a_million_rows_of_several_ranks_make_a_small_page_that_keeps_a_spike(out):

@@ -50,13 +50,14 @@ def section_of_run(store: RunFolder) -> Section:
 
 
 def _refuse_lookalike(path: Path) -> None:
-    with contextlib.suppress(OSError, ValueError):
+    start = b""
+    with contextlib.suppress(OSError, ValueError):  # Opening it as a run will say what is wrong.
         if path.is_file():
             with path.open("rb") as stream:
                 start = stream.read(100)
-            for pattern, problem in _LOOKALIKES.items():
-                if re.match(pattern, start):
-                    raise InputError(f"{path}: {problem}")
+    for pattern, problem in _LOOKALIKES.items():
+        if re.match(pattern, start):
+            raise InputError(f"{path}: {problem}")
 
 
 def _function(home: str, name: str) -> Callable[..., Section]:

@@ -68,6 +68,9 @@ function enliven(table) {
     shownWords = focus.words;
     if (first && !table.contains(document.activeElement)) scrollWithin(scroller, first.row);
   });
+
+  const worst = table.querySelector("tr.bad");
+  if (worst) scrollWithin(scroller, worst);
 }
 
 function treeOf(rows) {
