@@ -252,6 +252,7 @@ def test_torchs_quantised_modules_declare_themselves():
     found = opscope.compare(model, candidate, TOKENS)
     assert found.verdict == "rounding"
     assert "int8 explains them" in str(found)
+    assert not any(" input " in name for name in found.unmatched["candidate"])
     assert_fault(opscope.compare(model, scaled(candidate, "head", 1.2), TOKENS), "head")
 
 

@@ -123,12 +123,16 @@ def _align_rows(match: Match, ours: StoredOp, theirs: StoredOp) -> Sequence[_Row
         ):
             return paired
 
+    # torch's quantised Linear is called Linear too, but its input is `x`.
+    has_one_input = all(sum(row.role == "input" for row in rows) == 1 for rows in (mine, others))
+
     def same_name(a: StoredTensor, b: StoredTensor) -> bool:
         return a.argument == b.argument and (a.argument is not None or a.index == b.index)
 
     def may_be_renamed(a: StoredTensor, b: StoredTensor) -> bool:
         is_named = all(row.argument and not row.argument.isdecimal() for row in (a, b))
-        return a.is_float == b.is_float and (not is_named or ours.type != theirs.type)
+        is_sole = a.role == "input" and has_one_input
+        return a.is_float == b.is_float and (not is_named or is_sole or ours.type != theirs.type)
 
     paired = []
     for fits in (

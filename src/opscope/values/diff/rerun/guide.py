@@ -92,7 +92,8 @@ class Guide:
         rerun(self)
         self._sample(rerun, is_cut_off=all(map(_has_every_input, self.matches)))
         for pair, suspects in self._suspects.items():
-            worst = max(suspects, key=lambda suspect: suspect.excess)
+            # Among those within their bounds, the noise that was drawn must not change the ranking.
+            worst = max(suspects, key=lambda suspect: (max(suspect.excess, 1), suspect.error))
             if worst.spread is not None:
                 pair.own_error, pair.bound = worst.error, worst.bound
                 pair.status = "fault" if worst.excess > 1 else "rounding"
