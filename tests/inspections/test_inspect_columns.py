@@ -203,6 +203,21 @@ def test_a_bad_layout_costs_no_run(out, layout, message):
     assert not out.exists()
 
 
+def test_code_between_the_layers_that_multiplies_has_a_row(out):
+    class Bare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.norm = nn.Parameter(torch.ones(3, 5)), nn.LayerNorm(5)
+
+        def forward(self, x):
+            return self.norm(x @ self.weight)
+
+    found = opscope.inspect(Bare(), torch.ones(2, 3), out, layout={"world_size": 2})
+    assert [(row.name, row.sent_bytes) for row in found.layers] == [("norm", 40), (".", 60)]
+    assert by_name(found)["./aten.mm"].max == 3
+    assert len(found.findings) >= 3
+
+
 def test_the_advice_for_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, inputs = toy(width=32), {"tokens": TOKENS}

@@ -10,6 +10,8 @@ import pytest
 import torch
 from models import hugging_face
 
+from opscope.cli.main import app
+
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SAMPLE = Path(__file__).parent / "samples" / "v1"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -62,7 +64,7 @@ def test_a_real_model_agrees_with_its_hidden_states(cli, tmp_path):
     assert "distilbert.transformer.layer.5.ffn" in (tmp_path / "run/report.html").read_text()
 
 
-def test_a_layout_agrees_with_comm_and_every_command_runs(cli, tmp_path):
+def test_a_layout_agrees_with_comm_and_every_command_runs(cli, tmp_path, monkeypatch):
     model = hugging_face("llama")
     model.model.layers[1].mlp.up_proj.weight.data[3] *= 1e4
     model.save_pretrained(tmp_path / "my model")
@@ -79,8 +81,10 @@ def test_a_layout_agrees_with_comm_and_every_command_runs(cli, tmp_path):
     topics = [finding["topic"] for finding in found["findings"]]
     assert topics == ["outliers", "time", "traffic", "int8", "fp8"]
     assert found["findings"][0]["name"].startswith("model.layers.1.mlp.")
+    monkeypatch.chdir(tmp_path)
     for finding in found["findings"]:
-        cli(*as_typed(finding["command"]), env=ONE_THREAD)
+        # In this process, or each would spend its time on importing transformers.
+        assert app(as_typed(finding["command"]), standalone_mode=False) == 0
 
 
 def test_a_training_script_computes_what_it_did(cli, tmp_path):
@@ -118,6 +122,16 @@ sys.exit(7)
     assert layer["duration_ns"] > 0
     assert layer["int8_error"] is None
     assert found["notices"][0].endswith("cannot be repeated: its arguments cannot be copied")
+
+
+def test_the_page_opens_a_layer_and_links_its_views(cli, tmp_path, browse):
+    cli("report", SAMPLE, "-o", "page.html")
+    with browse(tmp_path / "page.html") as report:
+        assert [row[0] for row in report.rows("Layers")] == ["0", "1"]
+        report.row("Layers", "0").locator("button").click()
+        assert "aten.addmm" in [row[0] for row in report.rows("Layers")]
+        report.click_mark("Bytes sent")
+        assert report.selected() == "0"
 
 
 def test_the_first_version_opens_without_torch(cli, tmp_path):

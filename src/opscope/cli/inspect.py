@@ -12,6 +12,7 @@ from opscope.cli.answer import Answer, Force, Json, answering
 from opscope.cli.options import Depth, Limit, repeated
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
+from opscope.store.launch import current_launch
 
 _TYPED = "opscope.layout_flags"
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -120,7 +121,9 @@ def inspect(
 
         recorded = record_inspection(chosen, out, options, force)
         answer.leave_to_rank_0(recorded.exit_code)
-        inspection = finish(recorded.folder, Origin(recorded.title, rerun))
+        inspection = finish(
+            recorded.folder, Origin(recorded.title, rerun, current_launch().world_size)
+        )
         answer.give(*view_of(inspection, selectors, level, limit), recorded.exit_code)
 
 

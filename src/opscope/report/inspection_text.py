@@ -33,7 +33,7 @@ class _Column(NamedTuple):
 
 
 def _milliseconds(duration_ns: float) -> str:
-    return f"{duration_ns / 1e6:,.{2 if abs(duration_ns) < 1e8 else 0}f}"
+    return f"{duration_ns / 1e6:z,.{2 if abs(duration_ns) < 1e8 else 0}f}"
 
 
 def _bound(value: float) -> str:

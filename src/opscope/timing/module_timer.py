@@ -24,15 +24,17 @@ class ModuleTimer(Observer):
 
     def enter(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         if op.phase == "forward":
+            entered_ns = monotonic_ns()
             _wait_for_device(op)
-            self._running[op] = monotonic_ns(), op.round.overhead_ns
+            start_ns = monotonic_ns()
+            # The fanout is about to count all of this call as overhead, though it came before.
+            self._running[op] = start_ns, op.round.overhead_ns + start_ns - entered_ns
 
     def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
         if op not in self._running:
             return
-        waited_from_ns = monotonic_ns()
-        _wait_for_device(op)
-        end_ns = monotonic_ns()
+        overhead_ns = op.round.overhead_ns
+        end_ns = monotonic_ns() + _wait_for_device(op)
         start_ns, overhead_before_ns = self._running.pop(op)
         self._rows.append(
             {
@@ -45,11 +47,9 @@ class ModuleTimer(Observer):
                 "start_ns": start_ns,
                 "sync_ns": end_ns,
                 "end_ns": end_ns,
-                "overhead_ns": op.round.overhead_ns - overhead_before_ns,
+                "overhead_ns": overhead_ns - overhead_before_ns,
             }
         )
-        # The wait was the module's work, though it is about to be counted as an observer's.
-        op.round.overhead_ns -= end_ns - waited_from_ns
 
     def commit(self) -> None:
         rows, self._rows = self._rows, []
@@ -62,7 +62,14 @@ class ModuleTimer(Observer):
         self._recording.abort(error)
 
 
-def _wait_for_device(op: Op) -> None:
+def _wait_for_device(op: Op) -> int:
+    """Return how long it took."""
     device = op.round.device_of(op.unit)
-    if not device.startswith(("cpu", "meta")):
-        torch.accelerator.synchronize(device)
+    if device.startswith(("cpu", "meta")):
+        return 0
+    start_ns = monotonic_ns()
+    torch.accelerator.synchronize(device)
+    waited_ns = monotonic_ns() - start_ns
+    # That was the model's work, though it is about to be counted as an observer's.
+    op.round.overhead_ns -= waited_ns
+    return waited_ns

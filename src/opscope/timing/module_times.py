@@ -3,7 +3,7 @@
 import bisect
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opscope.store.run import RunFolder
@@ -15,12 +15,13 @@ _COLUMNS = ("path", "round", "start_ns", "end_ns", "overhead_ns")
 class ModuleTimes:
     """Medians over the calls, without opscope's own time."""
 
-    calls: int
     by_path_ns: dict[str, float]
     total_ns: float | None
 
 
-def module_times(store: RunFolder, rank: int, calls_ns: Sequence[Sequence[int]]) -> ModuleTimes:
+def module_times(
+    store: RunFolder, rank: int, calls_ns: Sequence[Sequence[int]], layers: Iterable[str]
+) -> ModuleTimes:
     """`calls_ns` has the start and end of each call that counts. Without any, every round does."""
     rows = [row for batch in store.batches("timings", rank, _COLUMNS) for row in batch.to_pylist()]
     starts = [start_ns for start_ns, _ in calls_ns]
@@ -37,4 +38,8 @@ def module_times(store: RunFolder, rank: int, calls_ns: Sequence[Sequence[int]])
                 busy_until_ns = row["end_ns"]
                 totals[call] += duration_ns
     medians = {path: statistics.median(times.values()) for path, times in by_path.items()}
-    return ModuleTimes(len(totals), medians, statistics.median(totals.values()) if totals else None)
+    if not totals:
+        return ModuleTimes({}, None)
+    # Medians need not add up, and no layer may seem to take more than all.
+    in_layers_ns = sum(medians.get(path, 0) for path in layers)
+    return ModuleTimes(medians, max(statistics.median(totals.values()), in_layers_ns))

@@ -26,9 +26,9 @@ class Capture(Observer):
     inner_values = False
 
     def __init__(self, best: "Capture | None", keep: Callable[["Capture"], None]) -> None:
-        self._least, self._keep = best.merit if best else (False, 0), keep
         # Training beats evaluation, a real batch beats a dummy, and of equals the later wins.
-        self.merit = (False, 0)
+        self.merit: tuple[bool, int] = (False, 0)
+        self._least, self._keep = best.merit if best else self.merit, keep
         self._is_wanted: bool | None = None
         self._calls: list[tuple[nn.Module, Arguments]] = []
         self._problem: str | None = None

@@ -9,6 +9,7 @@ from opscope.api.inspections.kernel_times import KernelTimes
 from opscope.api.inspections.rows import Evidence
 from opscope.api.inspections.stored import Traffic
 from opscope.messages import counted, size_text
+from opscope.ops.identity import path_name
 from opscope.report.inspection import Finding, Row, percent, spoken, walk
 from opscope.report.page.tables import duration_text
 
@@ -16,6 +17,8 @@ from opscope.report.page.tables import duration_text
 _STANDS_OUT = 2
 # Shares of a call: for a layer to be named, for waiting to be a finding, and for INT8 to gain.
 _WORTH_NAMING, _MUCH_WAITING, _WORTH_INT8 = 0.08, 0.15, 0.05
+# An op's own error in INT8 is worth naming from here; 1% is usual.
+_MUCH_ERROR = 0.1
 _GROUPS = {
     "tp": "tensor parallelism",
     "dp": "data parallelism",
@@ -31,6 +34,7 @@ def time_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> F
     timed = [layer for layer in layers if layer.share]
     if not timed or not (total_ns := evidence.modules.total_ns):
         return None
+    timed = [layer for layer in timed if layer.path] or timed
     groups = sorted(_alike(timed), key=_share_of, reverse=True)
     parts = [(_share_of(group), _named(group)) for group in groups[:3]]
     parts.append((1 - _share_of(timed), "the model's own code"))
@@ -99,7 +103,10 @@ def int8_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> F
     gains = [r.int8_saved_ns for _, r in walk(layers) if r.kernel is None and r.path in timed]
     gains_ns = [gain for gain in gains if gain is not None]
     if not total_ns or not gains_ns:
-        return None
+        if "int8" not in evidence.study.stage_seconds or found.errors["int8"]:
+            return None
+        text = "No float linear layer or convolution was seen to run, so INT8 has nothing to save."
+        return Finding("int8", text, advice.show("--depth", "kernel"))
     saved_ns, slower = min(sum(gains_ns), total_ns), sum(gain < 0 for gain in gains_ns)
     error = found.output_errors.get("int8")
     harm = "" if error is None else f", and put the output off by {percent(error)}"
@@ -112,7 +119,15 @@ def int8_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> F
     text = f"INT8 in every op would {gain}{harm}."
     if slower:
         text += f" It is slower in {slower:,} of {counted(len(gains_ns), 'op')}."
-    return Finding("int8", text, advice.try_int8())
+    errors, name = found.errors["int8"], None
+    worst = max(errors, key=errors.__getitem__, default="")
+    if errors.get(worst, 0) > _MUCH_ERROR:
+        name = path_name(worst)
+        text += f" It would hurt {spoken(name)} most, by {percent(errors[worst])}."
+    # A model cannot be tuned twice.
+    is_tuned = any(unit.hidden_format for unit in evidence.digest.units.values())
+    command = advice.show("--depth", "module") if is_tuned else advice.try_int8()
+    return Finding("int8", text, command, name)
 
 
 def traffic_finding(
@@ -135,6 +150,6 @@ def traffic_finding(
         f"Under {traffic.layout}, the layers send {size_text(by_group.total())} a step, {share} of "
         f"it for {_GROUPS.get(group, group)}. The most is {size_text(most.sent_bytes)}, from "
         + spoken(most.name)
-        + (f" and from each of {equals:,} more." if equals else ".")
+        + (f" and {equals:,} more alike." if equals else ".")
     )
     return Finding("traffic", text, advice.price(traffic, most.name), most.name)

@@ -28,16 +28,18 @@ def read_inspection(store: RunFolder) -> Inspection:
         notices.append(f"there are no waiting or kernels' times: {error}")
     if kernels.by_place and not kernels.sees_waits:
         notices.append("there are no waiting times, as the threads are out of sight")
-    evidence = Evidence(digest_of(store), module_times(store, rank, study.calls_ns), kernels, study)
+    digest = digest_of(store)
+    modules = module_times(store, rank, study.calls_ns, digest.layers)
+    evidence = Evidence(digest, modules, kernels, study)
     layers, traffic = layer_rows(evidence), study.traffic
     return Inspection(
         folder=store.folder,
         title=origin.title,
-        findings=_findings(layers, evidence, Advice(store.folder, origin.target)),
+        findings=_findings(layers, evidence, Advice(store.folder, origin)),
         layers=layers,
-        rounds=len(evidence.digest.history["round"].unique()),
-        duration_ns=evidence.modules.total_ns,
-        layout=traffic and f"{traffic.layout}. {traffic.batch}",
+        rounds=len(digest.history["round"].unique()),
+        duration_ns=modules.total_ns,
+        layout=f"{traffic.layout}. {traffic.batch}" if traffic else None,
         numbers=dict(NUMBERS),
         notices=notices,
     )

@@ -1,5 +1,6 @@
 """Joins what the stages found into one tree of layers, modules and kernels."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -7,11 +8,13 @@ from typing import Any
 
 from opscope.api.inspections.kernel_times import KernelTimes, Place, Spent
 from opscope.api.inspections.stored import Study
-from opscope.ops.identity import place_name
+from opscope.ops.identity import ROOT_NAME, place_name
 from opscope.ops.unit import Unit
 from opscope.report.inspection import Row
 from opscope.timing.module_times import ModuleTimes
 from opscope.values.digest import Digest, Slot
+
+_HEAVY = re.compile(r"mm$|convolution|attention|linear")
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,32 @@ class _Joiner:
 
     def layers(self) -> list[Row]:
         # A script's other models, such as its loss, follow the one that has bare paths.
-        paths = sorted(self._children[None], key=lambda path: bool([*self._lineage(path)][-1].path))
-        return [self._module(path, self._fit(path)) for path in paths]
+        paths = sorted(self._children[None], key=lambda path: not _is_main(self._units[path]))
+        layers = [self._module(path, self._fit(path)) for path in paths]
+        return [*layers, *self._own_code(layers)]
+
+    def _own_code(self, layers: list[Row]) -> list[Row]:
+        """Give the code between the layers a row, if it is all there is or multiplies matrices."""
+        above = [u.path for u in self._units.values() if u.level == "container" and _is_main(u)]
+        kernels = [self._kernel(path, name, 1) for path in above for name in self._kernels[path]]
+        if not above or (layers and not any(_HEAVY.search(row.type) for row in kernels)):
+            return []
+        values = _values(self._outputs.get(("", None), []))
+        row = Row(ROOT_NAME, "", None, "layer", self._units[""].type_name, **values, parts=kernels)
+        if self._study.traffic:
+            in_layers = sum(layer.sent_bytes or 0 for layer in layers)
+            row = replace(row, sent_bytes=self._sent_bytes[""] - in_layers)
+        total_ns = self._evidence.modules.total_ns
+        own_ns = total_ns and max(total_ns - sum(layer.duration_ns or 0 for layer in layers), 0)
+        return [self._timed(row, own_ns, self._spent_in(above), 1)]
 
     def _add(self, path: str, kernel: str | None) -> None:
         if kernel is not None:
             self._kernels[path][kernel] = None
         for unit in self._lineage(path):
             if unit.level != "container":
-                holder = unit.parent if unit.level == "module" else None
-                self._children[holder and holder.path][unit.path] = None
+                holder = unit.parent.path if unit.parent and unit.level == "module" else None
+                self._children[holder][unit.path] = None
 
     def _lineage(self, path: str) -> Iterable[Unit]:
         return self._units[path].lineage() if path in self._units else ()
@@ -64,15 +83,15 @@ class _Joiner:
         for child in self._children[path]:
             yield from self._inside(child)
 
-    def _spent_in(self, path: str) -> Spent:
+    def _spent_in(self, paths: Iterable[str]) -> Spent:
         by_place = self._evidence.kernels.by_place
-        places = ((p, kernel) for p in self._inside(path) for kernel in (None, *self._kernels[p]))
+        places = ((p, kernel) for p in paths for kernel in (None, *self._kernels[p]))
         parts = [by_place[place] for place in places if place in by_place]
         return Spent(*(sum(getattr(part, name) for part in parts) for name in vars(Spent())))
 
     def _fit(self, layer: str) -> float:
         """Kernels are timed in other calls than modules, and must not outgrow their layer."""
-        on_the_clock, in_kernels = self._time_of(layer), self._spent_in(layer).time_ns
+        on_the_clock, in_kernels = self._time_of(layer), self._spent_in(self._inside(layer)).time_ns
         return min(on_the_clock / in_kernels, 1) if on_the_clock and in_kernels else 1
 
     def _time_of(self, path: str) -> float | None:
@@ -85,7 +104,7 @@ class _Joiner:
             timed = (u.path for u in self._lineage(path) if self._time_of(u.path) is not None)
             holder = next(timed, None)
             sharing[holder][path] = pair
-        saved = {}
+        saved: dict[str, float] = {}
         for holder, pairs in sharing.items():
             before_ns = sum(before for before, _ in pairs.values())
             if holder is not None and before_ns:
@@ -122,10 +141,10 @@ class _Joiner:
             int8_error=gathered(found.errors["int8"], "int8_error", max),
             fp8_error=gathered(found.errors["fp8"], "fp8_error", max),
             int8_saved_ns=gathered(self._saved_ns, "int8_saved_ns", sum),
-            sent_bytes=self._sent_bytes[path] if self._study.traffic else None,
+            sent_bytes=self._sent_bytes[path] if self._study.traffic and _is_main(unit) else None,
             parts=[*modules, *kernels],
         )
-        return self._timed(row, self._time_of(path), self._spent_in(path), fit)
+        return self._timed(row, self._time_of(path), self._spent_in(self._inside(path)), fit)
 
     def _kernel(self, path: str, kernel: str, fit: float) -> Row:
         values = _values(self._outputs.get((path, kernel), []))
@@ -146,6 +165,10 @@ class _Joiner:
             share=min(duration_ns / total_ns, 1) if total_ns else None,
             wait_ns=waiting if kernels.sees_waits else None,
         )
+
+
+def _is_main(unit: Unit) -> bool:
+    return not [*unit.lineage()][-1].path
 
 
 def _values(outputs: list[Slot]) -> dict[str, Any]:

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+
+from torch import nn
 
 from opscope.api.inspections.subject import Subject
 from opscope.errors import InputError
 from opscope.int8.building import build
+from opscope.int8.calibration import Calibration
 from opscope.int8.survey import survey
 from opscope.messages import counted
-from opscope.ops.choice import FP32
+from opscope.ops.choice import FP32, Choice
 from opscope.ops.tree import Tree
 from opscope.precision.control.products import Unfused
 from opscope.tuning.op_times import OpTimer
@@ -36,17 +38,18 @@ def int8_times(
 
     ran: dict[str, None] = {}
 
-    def run(_: Any) -> None:
+    def run(_: nn.Module) -> None:
         with Unfused(), hooked(ops, lambda path, *_: ran.setdefault(path)):
             subject.run()
 
     timer, times = OpTimer(subject.model, ops, Workload("", run)), {}
     end_s, late = time.monotonic() + _SECONDS, 0
 
-    def build_in_time(module: Any, choice: Any) -> Any:
+    def build_in_time(module: nn.Module, choice: Choice) -> nn.Module:
         if time.monotonic() > end_s:
             raise TimeoutError
-        return build(module, choice)
+        # In a tuned model, convolutions hand each other their channels last.
+        return build(module, choice, Calibration(channels_last=True))
 
     # The largest first, in case the time runs out. Ops that are alike are timed only once.
     for count, op in enumerate(sorted(map(ops.__getitem__, ran), key=lambda op: -op.parameters)):

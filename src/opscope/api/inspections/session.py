@@ -8,6 +8,7 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
+import torch
 from torch import nn
 
 from opscope.api.inspections.capture import Capture
@@ -61,7 +62,8 @@ class Session:
         notice, study = self.recording.notice, self._study
         if count := self.watcher.passed_over:
             notice(f"values were not read in {count:,} of the later rounds, to save time")
-        if any(unit.compiled for unit in self._roots.units()):
+        compiled = (unit.module() for unit in self._roots.units() if unit.compiled)
+        if any(not isinstance(module, torch.jit.ScriptModule) for module in compiled):
             notice("the times are those of the model without torch.compile")
         if is_busy():
             notice("other programs want the cores, so the times and the waiting are too high")

@@ -56,6 +56,7 @@ class Origin:
     title: str
     # The words of the command's TARGET; none for a model in Python.
     target: list[str] = field(default_factory=list)
+    world_size: int = 1
 
 
 def save_origin(folder: Path, origin: Origin) -> None:

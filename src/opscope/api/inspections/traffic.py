@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from torch import nn
@@ -88,7 +88,7 @@ def _of_any_model(
                 sent[Sender(block.path, group)] = sent.get(Sender(block.path, group), 0) + size
     else:
         job = build_job({"num_layers": 1} | flags, notice)
-    return job, sent | _of_replicas(root, set(blocks), job)
+    return job, sent | _of_replicas(root, set(blocks), shapes.keys(), job)
 
 
 def _as_gpt(blocks: list[Unit], shapes: Mapping[str, list[int] | None], flags: Flags) -> Flags:
@@ -110,12 +110,15 @@ def _usual_length(root: Unit) -> Flags:
     return {"seq_length": min(positions, Job.seq_length)} if isinstance(positions, int) else {}
 
 
-def _of_replicas(root: Unit, blocks: set[Unit], job: Job) -> dict[Sender, float]:
+def _of_replicas(
+    root: Unit, blocks: set[Unit], ran: Container[str], job: Job
+) -> dict[Sender, float]:
     sent: dict[Sender, float] = defaultdict(float)
     counted: set[int] = set()
     # A model that is frozen altogether was set up for inference, and would not be so in training.
     is_frozen = not any(parameter.requires_grad for parameter in root.module().parameters())
-    for unit in root.walk():
+    # A tied weight counts once, in a module that runs.
+    for unit in sorted(root.walk(), key=lambda unit: unit.path not in ran):
         is_in_block = any(holder in blocks for holder in unit.lineage())
         for _, parameter in parameters_in(unit):
             if id(parameter) not in counted:

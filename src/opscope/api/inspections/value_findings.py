@@ -26,12 +26,13 @@ def nan_finding(evidence: Evidence, advice: Advice) -> Finding | None:
     outputs = [s for s in digest.slots if s.kernel is None and s.role == "output" and s.strays]
     if not outputs:
         return None
-    first = min(spoilt, key=lambda row: row["round"], default={"path": outputs[0].path, "round": 0})
-    layer, stray = first["path"], digest.first_stray
+    places: list[tuple[str, int]] = [(row["path"], row["round"]) for row in spoilt]
+    layer, round = min(places, key=lambda place: place[1], default=(outputs[0].path, 0))
+    stray = digest.first_stray
     is_inside = stray is not None and f"{stray.path}.".startswith(f"{layer}.")
-    path = stray.path if stray and is_inside and stray.round == first["round"] else layer
+    path = stray.path if stray and is_inside and stray.round == round else layer
     what = _strays_in([slot for slot in outputs if slot.path == path])
-    when = f" in round {first['round']:,}" if first["round"] else ""
+    when = f" in round {round:,}" if round else ""
     given = (s for s in digest.slots if (s.path, s.kernel, s.role) == ("", None, "input"))
     is_given = any(slot.strays for slot in given)
     text = f"{what} first appears in {spoken(path_name(path))}{when}"
@@ -60,11 +61,16 @@ def outlier_finding(found: Emulation, advice: Advice) -> Finding | None:
     text = f"{spoken(name)} has activations {times(found.outlier_ratios[path])} their median"
     if len(paths) > 1:
         text += f", and {counted(len(paths) - 1, 'later module')} much the same"
-    if path not in found.linears:
-        text += "; one 8-bit scale cannot hold both."
-        return Finding("outliers", text, advice.open(name), name)
-    text += f"; keep {'them' if len(paths) > 1 else 'it'} in bf16."
-    return Finding("outliers", text, advice.keep_precise(), name)
+    if path in found.linears:
+        text += f"; keep {'them' if len(paths) > 1 else 'it'} in bf16."
+    else:
+        text += "; one INT8 scale spans 127x."
+    least = found.outlier_ratios[path] / _AS_BAD
+    source = next(other for other, ratio in found.outlier_ratios.items() if ratio >= least)
+    if source.rpartition(".")[0] != path.rpartition(".")[0]:
+        text += f" Such values first come out of {spoken(path_name(source))}."
+    command = advice.keep_precise() if path in found.linears else advice.open(name)
+    return Finding("outliers", text, command, name)
 
 
 def range_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> Finding | None:

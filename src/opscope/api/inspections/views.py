@@ -76,7 +76,7 @@ def _next(inspection: Inspection, rows: Sequence[Row], is_narrowed: bool) -> lis
         return []
     if any(row.kernel for _, row in walk(rows)):
         return [next_command("show", folder)]
-    names = [f"{finding.name}." for finding in inspection.findings if finding.name]
+    names = [f"{f.name}." for f in inspection.findings if f.topic in ("nan", "outliers")]
     named = (row for name in names for row in rows if name.startswith(f"{row.name}."))
     row = next(named, None) or max(rows, key=lambda row: row.duration_ns or 0)
     deeper = ["--depth", "kernel"] if is_narrowed or row.parts else []
