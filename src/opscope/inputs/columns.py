@@ -72,7 +72,9 @@ class Table:
 
     def numbers(self, column: str) -> list[float]:
         values = self.values(column)
-        cells = [_readings(value) for value in values]
+        # A long column repeats itself.
+        known = {text: readings(text) for text in {v for v in values if isinstance(v, str)}}
+        cells = [known[v] if isinstance(v, str) else _readings(v) for v in values]
         # A cell such as 0,5 shows which decimal mark its whole column uses.
         proofs: dict[str, int] = {}
         for row, cell in enumerate(cells):

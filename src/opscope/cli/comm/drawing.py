@@ -16,8 +16,9 @@ def drawn(view: View, flags: Flags, runs: Sequence[Path], folder: Path, force: b
     from opscope.api.reports.sources import section_of_path
     from opscope.api.reports.writing import write_page
     from opscope.api.written_files import check_replaceable
+    from opscope.store.folder import REPORT
 
-    (data, lines), file = view, folder.absolute() / "report.html"
+    (data, lines), file = view, folder.absolute() / REPORT
     check_replaceable(file, force)
     write_page([section_of_path(run) for run in runs], file)
     return data | {"report": file}, [*lines[:-1], f"Next: open {file.as_uri()} in a browser"]

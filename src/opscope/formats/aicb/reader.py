@@ -1,5 +1,6 @@
 """Reads AICB's CSV: the set-up, and then each step, is closed by an `epoch_end` row."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -37,13 +38,14 @@ def read_aicb(file: Path, text: str, world_size: int | None) -> Listing:
     has_set_up = bool(ends) and any(row.op != words.EPOCH_END for row in rows[ends[0] :])
     step = NO_STEP if has_set_up else 0
     step_times: dict[str, int] = {}
+    event_of = functools.cache(lambda row: _event(row, sizes))  # Steps repeat their rows.
     for row in rows:
         duration_ns = None if row.elapsed is None else round(row.elapsed * ns_a_unit)
         if row.op == words.EPOCH_END:
             step_times |= {} if duration_ns is None else {str(step): duration_ns}
             step += 1
             continue
-        event = _event(row, sizes)._replace(step=step, duration_ns=duration_ns)
+        event = event_of(row._replace(elapsed=None))._replace(step=step, duration_ns=duration_ns)
         for _ in range(row.repeats):
             listing.add(event, blocks=row.additional != "overlap")
     listing.facts["step_ns"] = step_times

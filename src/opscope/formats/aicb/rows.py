@@ -67,7 +67,8 @@ def read_rows(table: Table, notices: list[str]) -> list[Row]:
         )
 
     def whole(name: str, least: int, most: int) -> list[int | None]:
-        return _whole(table, name, texts(name), least, most)
+        cells = texts(name)
+        return _whole(table, name, cells, least, most) if any(cells) else [None] * len(cells)
 
     counts = [1 if count is None else count for count in whole("count", 0, MAX_ROWS)]
     if sum(counts) > MAX_ROWS:
@@ -82,7 +83,7 @@ def read_rows(table: Table, notices: list[str]) -> list[Row]:
         gemms,
         texts("stage"),
         [dst if src is None else src for src, dst in ends],
-        list(map(fold, texts("additional"))),
+        [text and fold(text) for text in texts("additional")],
         _numbers(table, "_elapsed_time", texts("_elapsed_time"), 0, _LARGEST // 10**6),
         counts,
     )
