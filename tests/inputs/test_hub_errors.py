@@ -246,7 +246,7 @@ def test_a_reader_is_not_installed(tmp_path, monkeypatch, module, package, model
 def test_a_sentencepiece_file_cannot_be_read(tmp_path, monkeypatch, package):
     save(tmp_path, "T5Model", T5)
     (tmp_path / "spiece.model").write_bytes(b"unread")
-    monkeypatch.setattr(tf.utils, f"is_{package}_available", lambda: False)
+    monkeypatch.setattr(tf.utils.import_utils, f"is_{package}_available", lambda: False)
     with pytest.raises(InputError, match=f"tokenizer needs the {package} package; run pip install"):
         loaded(tmp_path)
 

@@ -99,8 +99,8 @@ def _file_problem(error: Exception) -> str | None:
 
 
 def _missing_reader() -> str | None:
-    from transformers import utils
+    from transformers.utils import import_utils
 
-    if not utils.is_sentencepiece_available():
+    if not import_utils.is_sentencepiece_available():
         return "sentencepiece"
-    return None if utils.is_protobuf_available() else "protobuf"
+    return None if import_utils.is_protobuf_available() else "protobuf"
