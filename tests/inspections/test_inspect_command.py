@@ -124,6 +124,21 @@ sys.exit(7)
     assert found["notices"][0].endswith("cannot be repeated: its arguments cannot be copied")
 
 
+def test_a_script_that_never_calls_its_root(cli, tmp_path):
+    (tmp_path / "embed.py").write_text("""
+import torch
+from torch import nn
+model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+for _ in range(130):
+    model[0](torch.randn(2, 4))
+""")
+    found = json.loads(cli("inspect", "--json", "embed.py").stdout)
+    (layer,) = found["layers"]
+    assert (found["rounds"], layer["name"]) == (3, "0")
+    assert layer["fp8_error"] > 0
+    assert all(finding["command"].startswith("opscope show") for finding in found["findings"])
+
+
 def test_the_page_opens_a_layer_and_links_its_views(cli, tmp_path, browse):
     cli("report", SAMPLE, "-o", "page.html")
     with browse(tmp_path / "page.html") as report:

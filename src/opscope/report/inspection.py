@@ -136,6 +136,10 @@ def spoken(name: str) -> str:
     return "the model" if name == ROOT_NAME else f"module {name}" if name.isdecimal() else name
 
 
+def bound(value: float) -> str:
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
 def percent(share: float) -> str:
     """Two digits say enough of an error or a share."""
     if not share or abs(share) >= 1e4:

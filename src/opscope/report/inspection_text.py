@@ -11,6 +11,7 @@ from opscope.report.inspection import (
     Finding,
     Inspection,
     Row,
+    bound,
     non_finite_counts,
     percent,
     times,
@@ -36,13 +37,9 @@ def _milliseconds(duration_ns: float) -> str:
     return f"{duration_ns / 1e6:z,.{2 if abs(duration_ns) < 1e8 else 0}f}"
 
 
-def _bound(value: float) -> str:
-    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
-
-
 _COLUMNS = (
-    _Column("min", lambda row: row.min, _bound),
-    _Column("max", lambda row: row.max, _bound),
+    _Column("min", lambda row: row.min, bound),
+    _Column("max", lambda row: row.max, bound),
     _Column("NaN/Inf", non_finite_counts, str, is_always=False),
     _Column("outlier", lambda row: row.outlier_ratio, times),
     _Column("ms", lambda row: row.duration_ns, _milliseconds),

@@ -15,8 +15,6 @@ from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.stages import continues_sequence
 from opscope.precision.harm.replay import copied
 
-# A round in which the root is never called has no end, so a module's later calls are left out.
-_CALLS = 8
 _SHARDING = ("torch.distributed.fsdp", "megatron", "deepspeed", "fairscale")
 
 
@@ -39,14 +37,14 @@ class Capture(Observer):
             return
         if self._is_wanted is None:
             self._begin(op, args, kwargs)
-        if self._is_wanted and op.call < _CALLS:
+        if self._is_wanted and _is_part_of_call(op):
             try:
                 self._calls.append((op.unit.module(), copied((args, kwargs))))
             except InputError:
                 self._problem = "its arguments cannot be copied"
 
     def exit(self, op: Op, result: Any, error: BaseException | None) -> None:
-        if op.parent is None and self._is_wanted and op.call < _CALLS and error is None:
+        if op.parent is None and self._is_wanted and _is_part_of_call(op) and error is None:
             self._keep(self)
             for _, tensor in output_tensors(result):
                 if tensor.grad_fn is not None:
@@ -77,6 +75,11 @@ class Capture(Observer):
 
     def _note_backward(self, _: torch.Tensor) -> None:
         self._trains = True
+
+
+def _is_part_of_call(op: Op) -> bool:
+    """Unless a bare `forward` is running, a submodule that comes again is the program's loop."""
+    return op.call == 0 or op.round.forward_frame is not None
 
 
 def _sharding_of(model: nn.Module) -> str | None:

@@ -74,7 +74,7 @@ def _named(group: Sequence[Row]) -> str:
 def _main_kernel(kernels: KernelTimes, total_ns: float) -> str:
     times_ns: Counter[str] = Counter()
     for (_, kernel), spent in kernels.by_place.items():
-        times_ns[kernel or "compiled code"] += round(spent.time_ns)
+        times_ns[kernel or "Compiled code"] += round(spent.time_ns)
     if not (in_kernels_ns := times_ns.total()):
         return "."
     if 2 * in_kernels_ns < total_ns:
@@ -126,7 +126,8 @@ def int8_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> F
         text += f" It would hurt {spoken(name)} most, by {percent(errors[worst])}."
     # A model cannot be tuned twice.
     is_tuned = any(unit.hidden_format for unit in evidence.digest.units.values())
-    command = advice.show("--depth", "module") if is_tuned else advice.try_int8()
+    can_try = evidence.can_judge("int8") and not is_tuned
+    command = advice.try_int8() if can_try else advice.show("--depth", "module")
     return Finding("int8", text, command, name)
 
 
@@ -144,7 +145,7 @@ def traffic_finding(
             "traffic", f"Under {traffic.layout}, no layer sends anything.", advice.show()
         )
     ((group, size),) = by_group.most_common(1)
-    equals = sum(layer.sent_bytes == most.sent_bytes for layer in layers) - 1
+    equals = sum((layer.sent_bytes or 0) > 0.99 * most.sent_bytes for layer in layers) - 1
     share = "all" if len(by_group) == 1 else percent(size / by_group.total())
     text = (
         f"Under {traffic.layout}, the layers send {size_text(by_group.total())} a step, {share} of "

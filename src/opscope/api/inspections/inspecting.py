@@ -26,6 +26,7 @@ from opscope.ops.tree import wrapper_chain
 from opscope.precision.control.eager import staying_eager
 from opscope.report.inspection import Inspection
 from opscope.store.folder import create_run
+from opscope.torch_private.modules import is_compiled
 
 if TYPE_CHECKING:
     from opscope.report.harms import Harms
@@ -94,7 +95,11 @@ def inspect(
         return harms_of_call(model, arguments, out, options, force, title)
     if keep is not None:
         raise InputError("keep is for a recipe; give one, or leave it out")
-    subject = Subject(wrapper_chain(model)[-1], partial(call_on_copy, model, arguments))
+    *wrappers, inner = wrapper_chain(model)
+    callee = next((wrapper for wrapper in wrappers if not is_compiled(wrapper)), inner)
+    subject = Subject(
+        inner, partial(call_on_copy, callee, arguments), is_compiled=callee is not model
+    )
     options = Options(kind="inspect", layout=tuple(flags.items()))
     folder = None if out is None else Path(out)
     return finish(

@@ -47,16 +47,15 @@ def read_inspection(store: RunFolder) -> Inspection:
 
 def _findings(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> list[Finding]:
     """The most pressing come first, and the last give way if there are too many."""
-    emulation = evidence.study.emulation
     nan = value_findings.nan_finding(evidence, advice)
     found = [
         nan,
-        value_findings.outlier_finding(emulation, advice),
+        value_findings.outlier_finding(evidence.study.emulation, advice),
         cost_findings.time_finding(layers, evidence, advice),
         cost_findings.traffic_finding(layers, evidence.study.traffic, advice),
         cost_findings.int8_finding(layers, evidence, advice),
         cost_findings.waiting_finding(layers, evidence, advice),
-        value_findings.fp8_finding(emulation, advice),
+        value_findings.fp8_finding(evidence, advice),
         None if nan else value_findings.range_finding(layers, evidence, advice),
     ]
     return [finding for finding in found if finding is not None][:_MOST_FINDINGS]

@@ -24,6 +24,11 @@ class Evidence:
     kernels: KernelTimes
     study: Study
 
+    def can_judge(self, format: str) -> bool:
+        """Say whether the root was called and gave finite floats, as `tune` and a ranking need."""
+        was_called = any((slot.path, slot.kernel) == ("", None) for slot in self.digest.slots)
+        return was_called and format in self.study.emulation.output_errors
+
 
 def layer_rows(evidence: Evidence) -> list[Row]:
     """Layers are in the order in which they first ran, and so are the modules and the kernels."""

@@ -63,7 +63,9 @@ class Session:
         if count := self.watcher.passed_over:
             notice(f"values were not read in {count:,} of the later rounds, to save time")
         compiled = (unit.module() for unit in self._roots.units() if unit.compiled)
-        if any(not isinstance(module, torch.jit.ScriptModule) for module in compiled):
+        if subject.is_compiled or any(
+            not isinstance(module, torch.jit.ScriptModule) for module in compiled
+        ):
             notice("the times are those of the model without torch.compile")
         if is_busy():
             notice("other programs want the cores, so the times and the waiting are too high")

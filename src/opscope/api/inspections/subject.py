@@ -20,6 +20,8 @@ class Subject:
     autocast: tuple[str, torch.dtype] | None = None
     # Whether a backward pass follows it.
     trains: bool = False
+    # Whether the user calls it through torch.compile, which `call` does not.
+    is_compiled: bool = False
 
     def run(self, then: Callable[[Any], object] | None = None) -> Any:
         """Every run starts from the same buffers and random numbers, and leaves them so.

@@ -10,7 +10,7 @@ from opscope.api.inspections.rows import Evidence
 from opscope.api.inspections.stored import Emulation
 from opscope.messages import counted
 from opscope.ops.identity import path_name
-from opscope.report.inspection import Finding, Row, percent, spoken, times
+from opscope.report.inspection import Finding, Row, bound, percent, spoken, times
 from opscope.values.digest import Slot
 
 # From this ratio of peak to median, an 8-bit scale leaves half of the values one level or none.
@@ -86,11 +86,12 @@ def range_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> 
     text = "No NaN, and no Inf but a mask's" if is_masked else "No NaN or Inf"
     if (ratios := evidence.study.emulation.outlier_ratios) and max(ratios.values()) < _OUTLIER:
         text += f", and no activation above {times(max(ratios.values()))} its median"
-    text += f". The largest output of a layer is {peak(largest):.3g}, in {spoken(largest.name)}."
+    text += f". The largest output of a layer is {bound(peak(largest))}, in {spoken(largest.name)}."
     return Finding("values", text, advice.open(largest.name), largest.name)
 
 
-def fp8_finding(found: Emulation, advice: Advice) -> Finding | None:
+def fp8_finding(evidence: Evidence, advice: Advice) -> Finding | None:
+    found = evidence.study.emulation
     if not (errors := found.errors["fp8"]):
         return None
     path = max(errors, key=errors.__getitem__)
@@ -101,4 +102,5 @@ def fp8_finding(found: Emulation, advice: Advice) -> Finding | None:
         text += f" ({usual} is typical of {counted(len(errors), 'linear layer')})"
     if "fp8" in found.output_errors:
         text += f", and put the output off by {percent(found.output_errors['fp8'])}"
-    return Finding("fp8", f"{text}.", advice.try_fp8(), path_name(path))
+    command = advice.try_fp8() if evidence.can_judge("fp8") else advice.open(path_name(path))
+    return Finding("fp8", f"{text}.", command, path_name(path))

@@ -14,6 +14,7 @@ from opscope.values.settings import Settings
 
 # Every round is watched up to here. From then on, this many are as their number doubles.
 _FIRST_ROUNDS, _PER_DOUBLING = 64, 16
+_REPEATS_IN_ROUND = 64
 
 MODULES = Settings()
 EVERY_OP = Settings(depth="kernel")
@@ -33,12 +34,13 @@ class Watcher:
         self.next_settings: list[Settings] = []
         self.only_times = False
         self.also: Callable[[Round], Observer | None] = lambda _: None
-        self.passed_over = 0
+        self.passed_over = self._repeats = 0
         self._settings = MODULES
         self.dump = Dump(recording, roots, lambda: self._settings, is_live=False)
         self._recording = recording
 
     def observe(self, round: Round) -> Observer | None:
+        self._repeats = 0
         observers: list[Observer | None] = []
         if self._recording.ended:
             return None
@@ -55,7 +57,9 @@ class Watcher:
         return Fanout([*filter(None, observers), ModuleTimer(self._recording)])
 
     def wants_new_round(self) -> bool:
-        return self.only_times or bool(self.next_settings)
+        """Asked when a submodule is called from outside again. Such a round would never end."""
+        self._repeats += 1
+        return self._repeats >= _REPEATS_IN_ROUND
 
     def notice(self, text: str) -> None:
         self._recording.notice(text)

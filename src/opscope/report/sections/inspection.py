@@ -31,18 +31,18 @@ _COLUMNS: list[tuple[Column, Callable[[Row], Any]]] = [
         waiting_share,
     ),
     (Column("Backward", "ns", "Measured: its kernels' time.", True), lambda row: row.backward_ns),
-    (Column("INT8 error ~", "share", _ERROR, True), lambda row: row.int8_error),
-    (Column("FP8 error ~", "share", _ERROR, True), lambda row: row.fp8_error),
+    (Column("INT8 error~", "share", _ERROR, True), lambda row: row.int8_error),
+    (Column("FP8 error~", "share", _ERROR, True), lambda row: row.fp8_error),
     (
         Column("INT8 saves", "ns", "Measured, op by op. Negative where INT8 is slower.", True),
         lambda row: row.int8_saved_ns,
     ),
     (
-        Column("Sends *", "bytes", "Predicted: full buffers, per rank and step.", True),
+        Column("Sends*", "bytes", "Predicted: full buffers, per rank and step.", True),
         lambda row: row.sent_bytes,
     ),
 ]
-_OPTIONAL = ("NaN/Inf", "Backward", "Sends *")
+_OPTIONAL = ("NaN/Inf", "Backward", "Sends*")
 
 
 def inspection_section(inspection: Inspection) -> Section:

@@ -7,9 +7,11 @@ from typing import Any
 from opscope.report.inspection import Inspection, Row
 from opscope.report.page.cards import Axis, Chart, Series
 
-_DEPTH = Axis("layer", "text")
+_DEPTH = Axis(unit="text")
 # A deeper model shows its first layers, and the table has them all.
 _MOST_LAYERS = 600
+# Longer ticks would take the room of the plot.
+_TICK_LENGTH = 14
 
 
 def charts_of(inspection: Inspection) -> Iterator[Chart]:
@@ -41,7 +43,9 @@ def _ticks(layers: Sequence[Row]) -> list[str]:
             n for n, _ in enumerate(own) if len({tuple(other[: n + 1]) for other in alike}) > 1
         )
         telling = next(spans, None)
-        ticks.append(own[-1] if telling is None else f"{own[telling]} {own[-1]}")
+        head = "" if telling is None else f"{own[telling][:3]} "
+        is_long = len(head + own[-1]) > _TICK_LENGTH
+        ticks.append(head + (own[-1].rpartition("_")[2] if is_long else own[-1]))
     return ticks if len(set(ticks)) == len(ticks) else [layer.name for layer in layers]
 
 
@@ -66,7 +70,7 @@ def _values(layers: Sequence[Row], outlier: str | None) -> Chart:
 
 
 def _end_of(name: str | None) -> str:
-    return ".".join((name or "").split(".")[-3:])
+    return ".".join((name or "").split(".")[-2:])
 
 
 def _time(layers: Sequence[Row]) -> Chart:
