@@ -86,7 +86,7 @@ def _cell(cell: Cell, column: Column, peak: float) -> DrawnCell:
         return DrawnCell("-" if cell is None else printable(cell), is_number)
     if not math.isfinite(cell):
         return DrawnCell(str(cell), is_number)
-    text = _FORMATS.get(column.unit, "{:.4g}".format)(cell)
+    text = _FORMATS.get(column.unit, _number_text)(cell)
     return DrawnCell(text, is_number, cell, round(abs(cell) / peak * 100) if peak else None)
 
 
@@ -96,6 +96,10 @@ def duration_text(duration_ns: float) -> str:
             return f"{duration_ns:.3g} {unit}"
         duration_ns /= 1000
     return f"{duration_ns:.3g} s" if abs(duration_ns) < 999.5 else f"{duration_ns:,.0f} s"
+
+
+def _number_text(number: float) -> str:
+    return f"{number:,.0f}" if 9999.5 <= abs(number) < 1e6 else f"{number:.4g}"
 
 
 def _share_text(share: float) -> str:
