@@ -82,6 +82,18 @@ def test_a_planted_outlier_is_named_and_its_rules_spare_it(out):
     assert is_exact == [False, True]
 
 
+def test_an_outlier_that_no_gemm_made_is_traced_to_its_source(out):
+    class Spike(nn.Module):
+        def forward(self, x):
+            return x + 1e4 * (torch.arange(x.shape[-1]) == 3)
+
+    torch.manual_seed(0)
+    first, second = nn.Sequential(Spike(), nn.Identity()), nn.Sequential(nn.Linear(8, 8))
+    found = opscope.inspect(nn.Sequential(first, second), torch.randn(4, 8), out)
+    assert found.findings[0].name == "1.0"
+    assert found.findings[0].text.endswith("Such values first come out of 0.0.")
+
+
 def test_nan_comes_first_and_sinks_nothing(out):
     model = toy(depth=3)
     model.blocks[1].down.weight.data[0, 0] = math.nan

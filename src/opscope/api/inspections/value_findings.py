@@ -60,12 +60,13 @@ def outlier_finding(found: Emulation, advice: Advice) -> Finding | None:
     path, name = paths[0], path_name(paths[0])
     text = f"{spoken(name)} has activations {times(found.outlier_ratios[path])} their median"
     if len(paths) > 1:
-        text += f", and {counted(len(paths) - 1, 'later module')} much the same"
+        worst = times(max(found.outlier_ratios[later] for later in paths[1:]))
+        text += f", and {counted(len(paths) - 1, 'later module')} up to {worst}"
     if path in found.linears:
         text += f"; keep {'them' if len(paths) > 1 else 'it'} in bf16."
     else:
         text += "; one INT8 scale spans 127x."
-    least = found.outlier_ratios[path] / _AS_BAD
+    least = found.outlier_ratios[path]
     source = next(other for other, ratio in found.outlier_ratios.items() if ratio >= least)
     if source.rpartition(".")[0] != path.rpartition(".")[0]:
         text += f" Such values first come out of {spoken(path_name(source))}."
