@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -214,6 +215,21 @@ def test_a_ports_named_tensors(tmp_path, suffix):
         opscope.diff(reference, saved(scaled(coarse, "model.layers.1", 1.1)), **options),
         "model.layers.1",
     )
+
+
+def test_the_command_that_settles_a_port_keeps_the_options(cli, tmp_path):
+    model = lively("llama")
+    model.save_pretrained(tmp_path / "model")
+    np.savez(tmp_path / "tokens.npz", input_ids=IDS[:1].numpy())
+    cli("dump", "--model", "model", "--data", "tokens.npz", "--task", "tensor", "-o", "a")
+    names = {f"model.layers.{n}": f"blk.{n}.out" for n in range(2)}
+    tensors = port_of(scaled(twin(model), UP, 1.0005), names)
+    np.savez(tmp_path / "port.npz", **{name: tensor.numpy() for name, tensor in tensors.items()})
+    options = ["--names", "model.layers.*=blk.*.out", "--ignore", "model.layers.0"]
+    answer = json.loads(cli("diff", "a", "port.npz", *options, "--json", code=1).stdout)
+    command = shlex.split(answer["settle_with"])[1:]
+    assert command[3:7] == options
+    assert json.loads(cli(*command, "--json", code=1).stdout)["culprit"] == "model.layers.1"
 
 
 def test_nothing_matched_is_an_error(tmp_path):

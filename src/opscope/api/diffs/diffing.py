@@ -93,7 +93,7 @@ def diff(
     outcome = searched(*stores, request)
     if outcome.unsettled_round is not None and replay is None and is_llama_folder(paths[1]):
         outcome = settled_by_its_model(*stores, request) or outcome
-    settle_with = how_to_settle(outcome, *stores, was_replayed=replay is not None)
+    settle_with = how_to_settle(outcome, *stores, request)
     found = Diff(outcome, settle_with, *map(short_path, paths))
     write_diff(found, out)
     return found

@@ -8,6 +8,7 @@ from opscope.api.llama.diffing import is_llama_folder
 from opscope.report.text import short_path
 from opscope.store.run import RunFolder
 from opscope.values.diff.outcome import Outcome
+from opscope.values.diff.search import Request
 
 # The options of `opscope dump` that a new recording sets for itself, and whether each has a value.
 _REPLACED = dict.fromkeys(
@@ -17,7 +18,7 @@ _REPLACED |= dict.fromkeys(("--force", "--json"), False)
 
 
 def how_to_settle(
-    outcome: Outcome, reference: RunFolder, candidate: RunFolder, was_replayed: bool
+    outcome: Outcome, reference: RunFolder, candidate: RunFolder, request: Request
 ) -> str | None:
     if outcome.unsettled_round is None:
         return None
@@ -25,9 +26,9 @@ def how_to_settle(
     commands = [_dump_command(store) for store in stores]
     folders = [short_path(store.folder) for store in stores]
     can_be_replayed = outcome.candidate_has_values or is_llama_folder(candidate.folder)
-    if can_be_replayed and outcome.rerun is None and not was_replayed:
+    if can_be_replayed and outcome.rerun is None and request.replay is None:
         model = _model_in(commands[0][1]) if commands[0] else None
-        command = shlex.join(["opscope", "diff", *folders, "--replay", model or "MODEL"])
+        command = shlex.join([*_diff_command(folders, request), "--replay", model or "MODEL"])
         if model is not None:
             return command
         if None in commands or is_llama_folder(candidate.folder):
@@ -55,7 +56,19 @@ def how_to_settle(
         for command, folder in zip(commands, folders, strict=True)
         if command is not None
     ]
-    return " && ".join(map(shlex.join, [*lines, ["opscope", "diff", *folders]]))
+    return " && ".join(map(shlex.join, [*lines, _diff_command(folders, request)]))
+
+
+def _diff_command(folders: list[str], request: Request) -> list[str]:
+    """Repeat the options, without which the second diff would pair or judge other ops."""
+    options = {
+        "--names": [f"{ours}={theirs}" for ours, theirs in request.names.items()],
+        "--precision": request.declared.as_typed(),
+        "--only": [selector.text for selector in request.only],
+        "--ignore": [selector.text for selector in request.ignore],
+    }
+    words = (word for flag, values in options.items() for value in values for word in (flag, value))
+    return ["opscope", "diff", *folders, *words]
 
 
 def _dump_command(store: RunFolder) -> tuple[list[str], list[str]] | None:
