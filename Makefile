@@ -10,7 +10,8 @@ DEMO_MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
 # The folder of sst2-dev.tsv, sst2-calib.tsv and wikitext2-test-raw.txt.
 TEXT ?= ../shared/data/text
 
-.PHONY: chromium llama setup demo test lint conformance frameworks bench bench-rules bench-int8 bench-comm
+.PHONY: chromium llama setup demo test lint dist conformance frameworks
+.PHONY: bench bench-report bench-rules bench-int8 bench-comm
 
 setup: .venv/built
 
@@ -37,8 +38,12 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel \
-		--config-settings=cmake.define.OPSCOPE_WERROR=ON .
+
+# The wheel is built from the sdist, with warnings as errors.
+dist: setup
+	rm -rf build/dist
+	$(BIN)/python -m build --outdir build/dist --config-setting=cmake.define.OPSCOPE_WERROR=ON
+	OPSCOPE_DIST=build/dist $(BIN)/pytest tests/installed
 
 # The peers patch torch and pin their own dependencies, so they live apart.
 .venv-%/installed: benchmarks/requirements-%.txt requirements-dev.txt
@@ -100,7 +105,11 @@ bench-comm: setup
 	$(BIN)/python benchmarks/comm_predict_real.py
 	$(BIN)/python benchmarks/comm_replay.py
 
-bench: setup llama $(PEERS)/installed bench-rules bench-int8 bench-comm
+bench-report: setup chromium
+	$(BIN)/python benchmarks/inspect_time.py
+	$(BIN)/python benchmarks/report_scale.py
+
+bench: setup llama $(PEERS)/installed bench-report bench-rules bench-int8 bench-comm
 	$(BIN)/python benchmarks/statistics_kernel.py
 	$(BIN)/python benchmarks/dump_overhead.py --peers $(PEERS)/bin/python
 	$(BIN)/python benchmarks/dump_memory.py

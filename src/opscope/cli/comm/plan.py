@@ -11,12 +11,12 @@ from opscope.cli.comm.retyping import flag_words, say_not_run
 from opscope.cli.target import Out
 from opscope.comm.flags import TIME_SOURCES
 
-Top = Annotated[int, typer.Option("--top", min=1, help="How many layouts to list.")]
+Limit = Annotated[int, typer.Option(min=1, help="How many layouts to list.")]
 
 
 def plan(
     context: typer.Context,
-    top: Top = 10,
+    limit: Limit = 10,
     out: Out = None,
     force: Force = False,
     as_json: Json = False,
@@ -34,7 +34,7 @@ def plan(
         say_not_run(flags, "plan")
         unused(flags, TIME_SOURCES, "they hold for one layout; fit a --cluster with comm measure")
         cluster = chosen_cluster(flags)
-        found = plan_flags(flags, cluster, top)
+        found = plan_flags(flags, cluster, limit)
 
         chosen = flag_words(flags | changed_flags(found.chosen, flags), without=TIME_SOURCES)
         data = plan_data(found, cluster) | {"next": ["comm", "predict", *chosen]}
