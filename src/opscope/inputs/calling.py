@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -49,12 +51,15 @@ def state_kept(model: nn.Module) -> Iterator[None]:
     ]
     attributes = [(module, _state_of(module)) for module in model.modules()]
     devices = {p.device.index for p in model.parameters() if p.is_cuda}
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
     try:
         for parameter, _ in gradients:
             parameter.grad = None
         with torch.random.fork_rng(devices=devices):
             yield
     finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for module, state in attributes:

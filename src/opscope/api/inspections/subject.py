@@ -41,6 +41,15 @@ class Subject:
 
 def call_on_copy(module: nn.Module, arguments: Arguments) -> Any:
     """A model may write to its inputs, or fill their cache."""
+    try:
+        args, kwargs = copied(arguments)
+    except InputError:
+        args = tuple(map(_copy_or_itself, arguments[0]))
+        kwargs = {name: _copy_or_itself(value) for name, value in arguments[1].items()}
+    return module(*args, **kwargs)
+
+
+def _copy_or_itself(value: Any) -> Any:
     with contextlib.suppress(InputError):
-        arguments = copied(arguments)
-    return module(*arguments[0], **arguments[1])
+        (value,), _ = copied(((value,), {}))
+    return value

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from opscope.errors import InputError
 from opscope.inputs.calling import Arguments, state_kept
-from opscope.ops.arguments import Contents, outputs
+from opscope.ops.arguments import outputs
 from opscope.ops.observer import Observer
 from opscope.ops.roots import Roots
 from opscope.ops.round import Round
@@ -70,12 +71,20 @@ def _ratio(error: float, size: float) -> float:
     return math.inf if math.isnan(error) else error / size if size else 0.0
 
 
+class _Detaching(TorchFunctionMode):
+    """Reaches every tensor that `deepcopy` does, as in a KV cache."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
 def copied(arguments: Arguments) -> Arguments:
     """Copy arguments, which a call may write to, even if they are part of a graph."""
-    tensors = (tensor for _, tensor in Contents([("", arguments)]).tensors)
-    known = {id(tensor): tensor.detach().clone() for tensor in tensors}
     try:
-        return copy.deepcopy(arguments, known)
+        with _Detaching():
+            return copy.deepcopy(arguments)
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"the model's arguments cannot be copied ({error}), so its call cannot be repeated; "
