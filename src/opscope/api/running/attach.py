@@ -4,6 +4,7 @@ Every Python process of a loaded shell imports this, so it must stay cheap until
 """
 
 import atexit
+import contextlib
 import importlib.util
 import os
 import sys
@@ -86,6 +87,7 @@ class Attachment:
         atexit.unregister(self.stop)
         if self._session is not None:
             self._session.stop()
+            _renew_interrupt()
 
     def _stop_waiting(self) -> None:
         if self in sys.meta_path:
@@ -108,6 +110,17 @@ class Attachment:
                 mute_aftermath(self._folder)
         except Exception as fault:
             say(f"this process cannot be recorded, and runs on: {fault}")
+
+
+def _renew_interrupt() -> None:
+    """Python 3.11 forgets that Ctrl-C ended the program if any `exec` follows, as in an import.
+
+    It would exit with 1, and not by SIGINT. An `exec` that is interrupted reminds it.
+    """
+    is_interactive = hasattr(sys, "ps1")
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not is_interactive:
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 _inherited: Attachment | None = None
