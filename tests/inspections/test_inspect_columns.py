@@ -2,17 +2,22 @@
 
 import copy
 import math
+import random
+import threading
 
+import numpy as np
 import pytest
 import torch
 from models import LAYERS, TOKENS, hugging_face, toy
 from torch import nn
 
 import opscope
-from opscope.api.inspections import savings, session
+from opscope.api.inspections import crowding, reading, savings, session
+from opscope.api.inspections.kernel_times import KernelTimes, Spent
 from opscope.ops import fanout
 from opscope.report.inspection import walk
 from opscope.timing import module_timer
+from opscope.tuning import clock as tuning_clock
 from opscope.tuning import op_times
 
 
@@ -20,6 +25,8 @@ from opscope.tuning import op_times
 def briefly(monkeypatch):
     monkeypatch.setattr(op_times, "_SECONDS", 0)
     monkeypatch.setattr(session, "_MOST_CALLS", 2)
+    monkeypatch.setattr(crowding, "threads_are_crowded", lambda: False)
+    monkeypatch.setattr(tuning_clock, "is_busy", lambda: False)
 
 
 def by_name(found):
@@ -105,7 +112,18 @@ def test_nan_comes_first_and_sinks_nothing(out):
     assert "a layer whose values are not finite has no INT8 or FP8 error" in found.notices
 
 
-def test_time_is_the_layers_own_and_int8_scales_it(out, monkeypatch):
+def test_nan_from_the_code_between_the_layers_is_not_blamed_on_a_layer(out):
+    class Logarithm(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.log())
+
+    found = opscope.inspect(Logarithm(nn.Linear(2, 2)), -torch.ones(2), out)
+    assert found.findings[0].text.endswith("in module 0, which gets it from ./aten.log.")
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """Time passes only by this function, and by the `cost` of each linear layer."""
     clock = [0]
 
     def spend(duration_ns):
@@ -118,6 +136,11 @@ def test_time_is_the_layers_own_and_int8_scales_it(out, monkeypatch):
         monkeypatch.setattr(module, "monotonic_ns", lambda: clock[0])
     monkeypatch.setattr(savings.OpTimer, "times_ns", slower_head)
     monkeypatch.setattr(nn.Linear, "forward", _costing(spend, nn.Linear.forward))
+    monkeypatch.setattr(reading, "kernel_times", lambda *_: KernelTimes())
+    return spend
+
+
+def test_time_is_the_layers_own_and_int8_scales_it(out, spend):
     model = toy()
     model.blocks[1].up.cost, model.head.cost = 600, 300
     model.register_forward_hook(lambda *_: spend(100))
@@ -133,6 +156,50 @@ def test_time_is_the_layers_own_and_int8_scales_it(out, monkeypatch):
     assert "would save 150 ns a call (15%)" in by_topic(found)["int8"].text
 
 
+def test_int8_shortens_no_wait(out, spend, monkeypatch):
+    kernels = KernelTimes({("blocks.1.up", "aten.addmm"): Spent(1000, 900)}, 2, sees_waits=True)
+    monkeypatch.setattr(reading, "kernel_times", lambda *_: kernels)
+    model = toy()
+    model.blocks[1].up.cost = 1000
+    block = opscope.inspect(model, TOKENS, out).layers[2]
+    assert (block.duration_ns, block.wait_ns, block.int8_saved_ns) == (1000, 900, 50)
+
+
+def test_a_slow_block_is_named_among_many(out, spend):
+    model = toy(depth=12)
+    for block in model.blocks:
+        block.up.cost = 100
+    model.blocks[7].down.cost = 200
+    finding = by_topic(opscope.inspect(model, TOKENS, out))["time"]
+    assert finding.name == "blocks.7"
+    assert finding.text.endswith("takes 3x as long as its like, most of it in blocks.7.down.")
+
+
+def test_a_stall_is_blamed_on_no_layer(out, spend, monkeypatch):
+    monkeypatch.setattr(session, "_MOST_CALLS", 3)
+    model, calls = toy(depth=3), []
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    for number, block in enumerate(model.blocks):
+        block.up.cost = 100
+        block.up.register_forward_hook(lambda *_, n=number: spend(9000 * (len(calls) % 3 == n)))
+    assert opscope.inspect(model, TOKENS, out).duration_ns == 300
+
+
+def test_crowded_threads_give_way_to_one_and_the_findings_say_so(out, monkeypatch):
+    monkeypatch.setattr(crowding, "threads_are_crowded", lambda: True)
+    model, seen, before = nn.Sequential(nn.Linear(2, 2)), [], torch.get_num_threads()
+    model.register_forward_hook(lambda *_: seen.append(torch.get_num_threads()))
+    torch.set_num_threads(2)
+    try:
+        found = by_topic(opscope.inspect(model, torch.ones(2), out))
+        assert (seen[0], seen[-1], torch.get_num_threads()) == (2, 1, 2)
+    finally:
+        torch.set_num_threads(before)
+    assert found["time"].text.endswith("so these are rough times, on one thread.")
+    assert found["int8"].text.endswith("The saving is rough, as the cores were shared.")
+    assert found["waiting"].text.startswith("2 threads were slower than one")
+
+
 def _costing(spend, forward):
     return lambda self, x: spend(getattr(self, "cost", 0)) or forward(self, x)
 
@@ -146,6 +213,23 @@ def test_the_model_its_inputs_and_the_seed_are_left_as_they_were(out):
     assert (x[0, 0], model.training, nn.Module.__call__) == (-1, True, call)
     assert torch.equal(torch.get_rng_state(), seed)
     assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_a_cache_in_a_graph_and_other_generators_are_left_too(out):
+    from transformers import DynamicCache
+
+    class Decoder(nn.Linear):
+        def forward(self, x, cache, lock):
+            x += random.random() + np.random.rand()
+            return super().forward(cache.update(x, x, 0)[0])
+
+    model, x, cache = Decoder(2, 2), torch.ones(1, 1, 3, 2), DynamicCache()
+    cache.update(nn.Linear(2, 2)(x), x, 0)
+    random.seed(0), np.random.seed(0)
+    opscope.inspect(model, (x, cache, threading.Lock()), out)
+    assert (cache.get_seq_length(), x.max()) == (3, 1)
+    assert random.random() == random.Random(0).random()
+    assert np.random.rand() == np.random.RandomState(0).rand()
 
 
 def test_what_cannot_be_had_is_empty_and_explained(out):

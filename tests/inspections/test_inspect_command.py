@@ -97,11 +97,27 @@ def test_a_training_script_computes_what_it_did(cli, tmp_path):
     # The first 64 rounds, and then every fourth.
     assert found["rounds"] == 64 + 9
     assert found["findings"][0]["text"].endswith(
-        "in module 0 in round 96; the model's own input holds some."
+        "after round 92, among rounds that were not all read, and is then first seen in module 0; "
+        "the model's own input holds some."
     )
     assert [layer["sent_bytes"] for layer in found["layers"]] == [2 * 40, 2 * 16, 0, 2 * 9]
     assert all(layer["backward_ns"] for layer in found["layers"])
     assert "round=96" in cli(*as_typed(found["findings"][0]["command"]), code=1).stdout
+
+
+def test_weights_that_go_bad_after_the_last_round_read_and_then_ctrl_c(cli, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import signal, torch
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+for step in range(67):
+    if step == 66:
+        model[1].bias.data[0] = torch.nan
+    model(torch.ones(2))
+signal.default_int_handler(signal.SIGINT, None)
+""")
+    first = json.loads(cli("inspect", "--json", "train.py", code=130).stdout)["findings"][0]
+    assert first["text"].startswith("NaN begins after round 64")
+    assert first["name"] == "1"
 
 
 def test_a_call_that_cannot_be_repeated_keeps_its_values_and_the_exit_code(cli, tmp_path):

@@ -1,9 +1,8 @@
 """Each module's time on the clock, from an inspection's `timings`."""
 
 import bisect
-import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from opscope.store.run import RunFolder
@@ -13,14 +12,18 @@ _COLUMNS = ("path", "round", "start_ns", "end_ns", "overhead_ns")
 
 @dataclass(frozen=True)
 class ModuleTimes:
-    """Medians over the calls, without opscope's own time."""
+    """Those of a typical call, without opscope's own time."""
 
     by_path_ns: dict[str, float]
     total_ns: float | None
 
 
 def module_times(
-    store: RunFolder, rank: int, calls_ns: Sequence[Sequence[int]], layers: Iterable[str]
+    store: RunFolder,
+    rank: int,
+    calls_ns: Sequence[Sequence[int]],
+    layers: Iterable[str],
+    typical: Callable[[Iterable[int]], float],
 ) -> ModuleTimes:
     """`calls_ns` has the start and end of each call that counts. Without any, every round does."""
     rows = [row for batch in store.batches("timings", rank, _COLUMNS) for row in batch.to_pylist()]
@@ -37,9 +40,13 @@ def module_times(
             if row["end_ns"] > busy_until_ns:
                 busy_until_ns = row["end_ns"]
                 totals[call] += duration_ns
-    medians = {path: statistics.median(times.values()) for path, times in by_path.items()}
     if not totals:
         return ModuleTimes({}, None)
-    # Medians need not add up, and no layer may seem to take more than all.
-    in_layers_ns = sum(medians.get(path, 0) for path in layers)
-    return ModuleTimes(medians, max(statistics.median(totals.values()), in_layers_ns))
+    by_path_ns = {path: typical(times.values()) for path, times in by_path.items()}
+    timed = [path for path in layers if path in by_path]
+    # The whole is the sum of its parts. Each call may stall in some other layer, and the code
+    # between the layers would get the blame for that.
+    between = (ns - sum(by_path[path][call] for path in timed) for call, ns in totals.items())
+    return ModuleTimes(
+        by_path_ns, sum(map(by_path_ns.__getitem__, timed)) + max(typical(between), 0)
+    )

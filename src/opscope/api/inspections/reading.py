@@ -1,5 +1,6 @@
 """Reads an inspection's run, and draws the findings from it. This file does not need torch."""
 
+import statistics
 from collections.abc import Sequence
 
 from opscope.api.inspections import cost_findings, value_findings
@@ -29,7 +30,9 @@ def read_inspection(store: RunFolder) -> Inspection:
     if kernels.by_place and not kernels.sees_waits:
         notices.append("there are no waiting times, as the threads are out of sight")
     digest = digest_of(store)
-    modules = module_times(store, rank, study.calls_ns, digest.layers)
+    # Other programs only ever add to a time.
+    typical = min if study.was_busy else statistics.median
+    modules = module_times(store, rank, study.calls_ns, digest.layers, typical)
     evidence = Evidence(digest, modules, kernels, study)
     layers, traffic = layer_rows(evidence), study.traffic
     return Inspection(

@@ -102,8 +102,12 @@ class _Joiner:
     def _time_of(self, path: str) -> float | None:
         return self._evidence.modules.by_path_ns.get(path)
 
+    def _working_ns(self, path: str) -> float:
+        duration_ns = self._time_of(path) or 0
+        return duration_ns - _waiting_ns(duration_ns, self._spent_in(self._inside(path)))
+
     def _savings(self) -> dict[str, float]:
-        """Apply each op's speed-up to its time. Those of a fused fast path share its time."""
+        """Apply each op's speed-up to the time in which it works, as INT8 shortens no wait."""
         sharing: dict[str | None, dict[str, tuple[float, float]]] = defaultdict(dict)
         for path, pair in self._study.int8_times_ns.items():
             timed = (u.path for u in self._lineage(path) if self._time_of(u.path) is not None)
@@ -113,7 +117,9 @@ class _Joiner:
         for holder, pairs in sharing.items():
             before_ns = sum(before for before, _ in pairs.values())
             if holder is not None and before_ns:
-                scale = (self._time_of(holder) or 0) / before_ns
+                scale = self._working_ns(holder) / before_ns
+                # A fused fast path does more than these ops, which get at most their own time.
+                scale = scale if holder in pairs else min(scale, 1)
                 saved |= {path: scale * (before - after) for path, (before, after) in pairs.items()}
         return saved
 
@@ -163,13 +169,16 @@ class _Joiner:
         row = replace(row, backward_ns=spent.backward_ns or None)
         if duration_ns is None:
             return row
-        waiting = spent.wait_ns * min(duration_ns / spent.time_ns, 1) if spent.time_ns else 0.0
         return replace(
             row,
             duration_ns=duration_ns,
             share=min(duration_ns / total_ns, 1) if total_ns else None,
-            wait_ns=waiting if kernels.sees_waits else None,
+            wait_ns=_waiting_ns(duration_ns, spent) if kernels.sees_waits else None,
         )
+
+
+def _waiting_ns(duration_ns: float, spent: Spent) -> float:
+    return spent.wait_ns * min(duration_ns / spent.time_ns, 1) if spent.time_ns else 0.0
 
 
 def _is_main(unit: Unit) -> bool:

@@ -13,6 +13,7 @@ from opscope.int8.calibration import Calibration
 from opscope.int8.survey import survey
 from opscope.messages import counted
 from opscope.ops.choice import FP32, Choice
+from opscope.ops.identity import path_name
 from opscope.ops.tree import Tree
 from opscope.precision.control.products import Unfused
 from opscope.tuning.op_times import OpTimer
@@ -31,8 +32,8 @@ def int8_times(
     # An embedding is quantised for its size, not for speed.
     ops = {path: op for path, op in found.ops.items() if op.kind != "embedding"}
     for path, reason in list(found.skipped.items())[:1]:
-        others = f" and {len(found.skipped) - 1} more have" if len(found.skipped) > 1 else " has"
-        notice(f'"{path}"{others} no INT8 time, as {reason}')
+        others = f", and {len(found.skipped) - 1} more lack one" if len(found.skipped) > 1 else ""
+        notice(f'"{path_name(path)}" has no INT8 time, as {reason}{others}')
     if not ops:
         return {}
 

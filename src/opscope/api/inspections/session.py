@@ -15,7 +15,7 @@ from opscope.api.inspections.capture import Capture
 from opscope.api.inspections.stages import Stages
 from opscope.api.inspections.stored import KEY, Study
 from opscope.api.inspections.subject import Subject
-from opscope.api.inspections.watching import KERNELS, Watcher
+from opscope.api.inspections.watching import KERNELS, MODULES, Watcher
 from opscope.api.running.options import Options
 from opscope.api.running.sample_loss import sample_loss
 from opscope.messages import gist
@@ -28,6 +28,7 @@ from opscope.store.folder import PROFILE
 from opscope.store.launch import current_launch
 from opscope.store.recording import Recording
 from opscope.store.run import RunFolder
+from opscope.values.digest import Slot, digest_of
 
 # A call is timed again while both of these last.
 _SECONDS, _MOST_CALLS = 1.5, 9
@@ -55,20 +56,26 @@ class Session:
     def study(self, subject: Subject, stages: Stages) -> None:
         """Fill every column but the values, which the watcher has had its chance to see."""
         # Imported only now, since a program should start as it would without us.
-        from opscope.api.inspections.emulating import emulate
-        from opscope.api.inspections.savings import int8_times
-        from opscope.tuning.clock import is_busy
+        from opscope.api.inspections.crowding import threads_are_crowded
+        from opscope.tuning.clock import is_busy, one_thread
 
         notice, study = self.recording.notice, self._study
-        if count := self.watcher.passed_over:
-            notice(f"values were not read in {count:,} of the later rounds, to save time")
         compiled = (unit.module() for unit in self._roots.units() if unit.compiled)
         if subject.is_compiled or any(
             not isinstance(module, torch.jit.ScriptModule) for module in compiled
         ):
             notice("the times are those of the model without torch.compile")
-        if is_busy():
-            notice("other programs want the cores, so the times and the waiting are too high")
+        study.crowded_threads = torch.get_num_threads() if threads_are_crowded() else None
+        study.was_busy = bool(study.crowded_threads) or is_busy()
+        with one_thread() if study.crowded_threads else contextlib.nullcontext():
+            self._measure(subject, stages)
+        self.predict(subject.model, stages)
+
+    def _measure(self, subject: Subject, stages: Stages) -> None:
+        from opscope.api.inspections.emulating import emulate
+        from opscope.api.inspections.savings import int8_times
+
+        notice, study = self.recording.notice, self._study
         with self._stage(stages, "time"):
             self.watcher.next_settings, self.watcher.only_times = [], True
             study.calls_ns = _repeated(lambda: self._run_as_round(subject))
@@ -79,18 +86,19 @@ class Session:
             study.emulation = emulate(subject, notice, tick)
         with self._stage(stages, "int8") as tick:
             study.int8_times_ns = int8_times(subject, notice, tick)
-        self.predict(subject.model, stages)
 
     def predict(self, model: nn.Module, stages: Stages) -> None:
         from opscope.api.inspections.traffic import traffic_of
-        from opscope.values.digest import digest_of
 
         if flags := dict(self._options.layout):
             with self._stage(stages, "traffic"):
-                slots = digest_of(RunFolder(self.recording.folder)).slots
+                slots = self._slots()
                 outputs = (s for s in slots if (s.kernel, s.role, s.index) == (None, "output", 0))
                 shapes = {slot.path: slot.shape for slot in outputs}
                 self._study.traffic = traffic_of(model, flags, shapes, self.recording.notice)
+
+    def _slots(self) -> list[Slot]:
+        return digest_of(RunFolder(self.recording.folder)).slots
 
     def _run_as_round(self, subject: Subject) -> None:
         end_waiting_rounds(self._tracker.position())  # The root may never be called.
@@ -112,6 +120,9 @@ class Session:
         with stages.doing(name, self.recording.notice) as tick:
             yield tick
         self._study.stage_seconds = stages.seconds
+        self._save()
+
+    def _save(self) -> None:
         self.recording.writer().update_record(**{KEY: asdict(self._study)})
 
 
@@ -131,6 +142,8 @@ class ProgramSession(Session):
                 # The program has printed all that it meant to.
                 with stages.shown(), staying_eager(), contextlib.redirect_stdout(io.StringIO()):
                     self._study_again(self._best, stages)
+        except KeyboardInterrupt:
+            self.recording.notice("columns are missing, as the inspection was interrupted")
         finally:
             super().stop()
 
@@ -142,6 +155,10 @@ class ProgramSession(Session):
 
     def _study_again(self, capture: Capture, stages: Stages) -> None:
         self.watcher.also = lambda _: None
+        if count := self.watcher.passed_over:
+            self.recording.notice(f"values were not read in {count:,} of the later rounds")
+            self._study.unread_rounds = count
+            self._save()
         for tree in self._roots.trees:
             if tree.prefix and any(unit.children for unit in tree.root.walk()):
                 self.recording.notice(
@@ -150,8 +167,7 @@ class ProgramSession(Session):
         try:
             with stages.doing("values"):
                 subject = capture.subject()
-                self.watcher.next_settings = [KERNELS]
-                self._run_as_round(subject)
+                self._read_again(subject)
         except Exception as error:
             self.recording.notice(
                 f"there are only values and times, as the call cannot be repeated: {gist(error)}"
@@ -159,6 +175,16 @@ class ProgramSession(Session):
             self.predict(capture.model, stages)
         else:
             self.study(subject, stages)
+
+    def _read_again(self, subject: Subject) -> None:
+        self.watcher.next_settings = [KERNELS]
+        self._run_as_round(subject)
+        if self._study.unread_rounds:
+            spoilt = [slot for slot in self._slots() if slot.strays and slot.role == "output"]
+            # The weights went bad after the last round that was read.
+            if spoilt and all(slot.kernel for slot in spoilt):
+                self.watcher.next_settings = [MODULES]
+                self._run_as_round(subject)
 
 
 def _repeated(run: Callable[[], object]) -> list[tuple[int, int]]:

@@ -42,6 +42,11 @@ class Study:
     # When each of the timed calls began and ended.
     calls_ns: list[tuple[int, int]] = field(default_factory=list)
     profiled_calls: int = 0
+    # Whether other programs wanted the cores, and how many threads gave way to one for that.
+    was_busy: bool = False
+    crowded_threads: int | None = None
+    # How many of a program's rounds went by without their values being read.
+    unread_rounds: int = 0
     emulation: Emulation = field(default_factory=Emulation)
     # By path: on one thread, as it is and in INT8.
     int8_times_ns: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """What an inspection has to say of values: NaN, outliers, and the error of FP8."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -9,9 +10,9 @@ from opscope.api.inspections.advice import Advice
 from opscope.api.inspections.rows import Evidence
 from opscope.api.inspections.stored import Emulation
 from opscope.messages import counted
-from opscope.ops.identity import path_name
+from opscope.ops.identity import OpId, path_name, place_name
 from opscope.report.inspection import Finding, Row, bound, percent, spoken, times
-from opscope.values.digest import Slot
+from opscope.values.digest import Digest, Slot
 
 # From this ratio of peak to median, an 8-bit scale leaves half of the values one level or none.
 _OUTLIER = 127
@@ -32,12 +33,29 @@ def nan_finding(evidence: Evidence, advice: Advice) -> Finding | None:
     is_inside = stray is not None and f"{stray.path}.".startswith(f"{layer}.")
     path = stray.path if stray and is_inside and stray.round == round else layer
     what = _strays_in([slot for slot in outputs if slot.path == path])
-    when = f" in round {round:,}" if round else ""
     given = (s for s in digest.slots if (s.path, s.kernel, s.role) == ("", None, "input"))
     is_given = any(slot.strays for slot in given)
-    text = f"{what} first appears in {spoken(path_name(path))}{when}"
+    where, read = spoken(path_name(path)), pc.unique(history["round"]).to_pylist()
+    last_clean = max((number for number in read if number < round), default=round - 1)
+    if evidence.study.unread_rounds and last_clean < round - 1:
+        text = (
+            f"{what} begins after round {last_clean:,}, among rounds that were not all read, and "
+            f"is then first seen in {where}"
+        )
+    else:
+        text = f"{what} first appears in {where}" + (f" in round {round:,}" if round else "")
+    if stray and not is_given and _is_fed(digest, layer, stray, round):
+        text += f", which gets it from {place_name(stray.path, stray.kernel)}"
     text += "; the model's own input holds some." if is_given else "."
     return Finding("nan", text, advice.find_nan(path_name(layer)), path_name(path))
+
+
+def _is_fed(digest: Digest, layer: str, stray: OpId, round: int) -> bool:
+    """Say whether a kernel of the code between the layers made it."""
+    unit = digest.units.get(stray.path)
+    inputs = (s for s in digest.slots if (s.path, s.kernel, s.role) == (layer, None, "input"))
+    is_between = unit is not None and unit.level == "container" and stray.kernel is not None
+    return is_between and stray.round == round and any(slot.strays for slot in inputs)
 
 
 def _strays_in(slots: Sequence[Slot]) -> str:
@@ -63,7 +81,7 @@ def outlier_finding(found: Emulation, advice: Advice) -> Finding | None:
         worst = times(max(found.outlier_ratios[later] for later in paths[1:]))
         text += f", and {counted(len(paths) - 1, 'later module')} up to {worst}"
     if path in found.linears:
-        text += f"; keep {'them' if len(paths) > 1 else 'it'} in bf16."
+        text += f"; keep {'them' if len(paths) > 1 else 'it'} in bf16 when the rest runs in FP8."
     else:
         text += "; one INT8 scale spans 127x."
     least = found.outlier_ratios[path]
@@ -85,8 +103,9 @@ def range_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> 
     largest = max(read, key=peak)
     is_masked = any(layer.inf_count for layer in layers)
     text = "No NaN, and no Inf but a mask's" if is_masked else "No NaN or Inf"
+    text += " in the rounds that were read" if evidence.study.unread_rounds else ""
     if (ratios := evidence.study.emulation.outlier_ratios) and max(ratios.values()) < _OUTLIER:
-        text += f", and no activation above {times(max(ratios.values()))} its median"
+        text += f", and no activation above {math.ceil(max(ratios.values()))}x its median"
     text += f". The largest output of a layer is {bound(peak(largest))}, in {spoken(largest.name)}."
     return Finding("values", text, advice.open(largest.name), largest.name)
 
