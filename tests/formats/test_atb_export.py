@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch import nn
 import opscope
 from opscope.api.runs import open_store
 from opscope.formats.atb import export_atb
+
+SAMPLE = Path(__file__).parent / "samples" / "atb-v1"
 
 
 def export(run, out, force=False):
@@ -71,6 +74,19 @@ def test_a_round_whose_names_are_damaged_spares_the_others(tmp_path):
     assert torch.equal(tree.tensor("head"), tree.tensor("3_Linear", round=1))
     (notice,) = tree.notices
     assert "1-tensors.arrows: damaged" in notice
+
+
+def test_the_sample_of_version_1_has_its_names():
+    tree = opscope.load_run(SAMPLE)
+    (row,) = (row for row in tree.table("tensors").to_pylist() if row["role"] == "output")
+    assert (row["path"], row["min"], row["max"], tree.notices) == ("act", 0, 3, [])
+
+
+def test_newer_names_are_refused(tmp_path):
+    (file,) = shutil.copytree(SAMPLE, tmp_path / "tree").glob("*/info/opscope/*/process.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    with pytest.raises(opscope.InputError, match=r"format version 2.*upgrade opscope"):
+        opscope.load_run(tmp_path / "tree")
 
 
 def test_what_atb_cannot_hold_is_noted_and_comes_back(tmp_path):

@@ -210,6 +210,13 @@ def test_the_sample_of_version_1_loads():
     torch.testing.assert_close(loaded(inputs), model(inputs), atol=0.02, rtol=0)
 
 
+def test_a_newer_unfinished_search_is_refused(tmp_path):
+    state = json.loads((SAMPLES / "search-v1" / "search.json").read_text())
+    (tmp_path / "search.json").write_text(json.dumps(state | {"format_version": 2}))
+    with pytest.raises(InputError, match=r"format version 2.*upgrade opscope"):
+        opscope.tune(mlp(), vectors(), workspace=tmp_path)
+
+
 def test_the_sample_of_an_unfinished_search_is_read(tmp_path):
     shutil.copy(SAMPLES / "search-v1" / "search.json", tmp_path)
     with pytest.raises(InputError, match="its unfinished search differs in the model"):

@@ -12,7 +12,7 @@ from opscope.errors import InputError
 from opscope.formats.atb.layout import Row
 from opscope.formats.atb.output import Output
 from opscope.store.manifest import read_json
-from opscope.store.schema import SCHEMAS
+from opscope.store.schema import FORMAT_VERSION, SCHEMAS
 
 # An op's row also has its folder, and a tensor's its file, within the round folder.
 _SCHEMAS = {
@@ -21,6 +21,9 @@ _SCHEMAS = {
     "tensors": SCHEMAS["tensors"].append(pa.field("file", pa.string())),
 }
 _RECORD = "process.json"
+# The rows are a run's, and so is the version.
+_FORMAT = {"format": "opscope-atb", "format_version": FORMAT_VERSION}
+_FIX = "delete it to read the dump by ATB's names"
 
 
 class Sidecar:
@@ -29,7 +32,7 @@ class Sidecar:
         self.folder = root / "info" / "opscope" / process
 
     def write_record(self, output: Output, rank: int, model: list[Row]) -> None:
-        output.replace(self.folder / _RECORD, json.dumps({"rank": rank, "model": model}))
+        output.replace(self.folder / _RECORD, json.dumps(_FORMAT | {"rank": rank, "model": model}))
 
     def append(self, output: Output, execution: int, table: str, columns: list[pa.Array]) -> None:
         schema = _SCHEMAS[table]
@@ -43,8 +46,14 @@ class Sidecar:
         if not self._is_in_tree(file):
             return None
         record = read_json(file)
+        version = record.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{file}: it has format version {version}, and this opscope reads up to "
+                f"{FORMAT_VERSION}; upgrade opscope, or {_FIX}"
+            )
         if not isinstance(record.get("rank"), int) or not isinstance(record.get("model"), list):
-            raise InputError(f"{file}: damaged; delete it to read the dump by ATB's names")
+            raise InputError(f"{file}: damaged; {_FIX}")
         return record
 
     def read(self, execution: int, table: str) -> list[Row]:
