@@ -232,6 +232,33 @@ def test_the_command_that_settles_a_port_keeps_the_options(cli, tmp_path):
     assert json.loads(cli(*command, "--json", code=1).stdout)["culprit"] == "model.layers.1"
 
 
+def settling_command(cli, tmp_path, task="statistics", **manifest):
+    """Of a diff in bf16 that statistics cannot decide, had the runs been started so."""
+    model = lively("llama")
+    for name, each in (("a", model), ("b", scaled(twin(model, torch.bfloat16), UP))):
+        recorded(tmp_path / name, each, IDS, settings={"task": task})
+        file = tmp_path / name / "manifest.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | manifest))
+    return json.loads(cli("diff", "a", "b", "--json", code=1).stdout)["settle_with"]
+
+
+def test_inspections_are_settled_by_dumps_of_their_target_alone(cli, tmp_path):
+    typed = ["opscope", "inspect", "--limit", "3", "--tp", "2", "run.py", "a\tb"]
+    origin = {"title": "run.py", "target": typed[-2:]}
+    line = settling_command(cli, tmp_path, kind="inspect", command=typed, inspection=origin)
+    assert line.startswith(
+        "opscope dump --task tensor --depth kernel --only @round=0-0 -o a-kernels "
+        r"run.py $'a\011b' && "
+    )
+
+
+def test_a_model_is_replayed_as_it_was_loaded(cli, tmp_path):
+    typed = "opscope dump --dtype fp32 --model m --data x.txt --attention=eager --trust-remote-code"
+    assert settling_command(cli, tmp_path, task="tensor", command=typed.split()) == (
+        "opscope diff a b --replay m --dtype fp32 --attention=eager --trust-remote-code"
+    )
+
+
 def test_nothing_matched_is_an_error(tmp_path):
     reference = recorded(tmp_path / "a", toy(), TOKENS)
     np.savez(tmp_path / "port.npz", hed=np.zeros(3))

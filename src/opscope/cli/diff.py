@@ -160,6 +160,8 @@ def diff(
         write_diff(found, out)
         data_out, lines = describe_diff(found, limit or None), render_diff(found, limit or None)
         if not data_out["settle_with"]:
+            if candidate_compile:
+                lines.append("A dump runs it uncompiled, to show what compiled code should give.")
             lines.append(next_command(*follow_up, *focus_on(found.finding)))
         answer.give(data_out, lines, _exit_code(found.verdict))
 

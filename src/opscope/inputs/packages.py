@@ -5,12 +5,11 @@ nothing, or a stranger's code.
 """
 
 import re
-import shlex
 import sys
 from importlib import metadata
 
 from opscope.errors import InputError
-from opscope.messages import gist
+from opscope.messages import gist, shell_line
 
 _DISTRIBUTIONS = {"PIL": "pillow"}
 
@@ -24,7 +23,7 @@ def install_command(package: str) -> str:
             extras.setdefault(marker, []).append(requirement.strip())
     wanted = next((group for group in extras.values() if _name(group[0]) == package), None)
     alone = [each for group in extras.values() for each in group if _name(each) == package]
-    return shlex.join(["pip", "install", *(wanted or alone[:1] or package.split())])
+    return shell_line("pip", "install", *(wanted or alone[:1] or package.split()))
 
 
 def missing_package(place: str, error: ImportError) -> InputError:

@@ -1,10 +1,11 @@
 """The commands that would turn a verdict of "differs" into one of the others."""
 
 import itertools
-import shlex
 from pathlib import Path
 
+from opscope.api.inspections.stored import read_stored
 from opscope.api.llama.diffing import is_llama_folder
+from opscope.messages import shell_line
 from opscope.report.text import short_path
 from opscope.store.run import RunFolder
 from opscope.values.diff.outcome import Outcome
@@ -15,6 +16,8 @@ _REPLACED = dict.fromkeys(
     ("-o", "--output", "--task", "--depth", "--only", "--config", "--format"), True
 )
 _REPLACED |= dict.fromkeys(("--force", "--json"), False)
+# Those that say how a model is loaded, which `--replay` takes too.
+_LOADING = {"--dtype": True, "--attention": True, "--device": True, "--trust-remote-code": False}
 
 
 def how_to_settle(
@@ -27,9 +30,9 @@ def how_to_settle(
     folders = [short_path(store.folder) for store in stores]
     can_be_replayed = outcome.candidate_has_values or is_llama_folder(candidate.folder)
     if can_be_replayed and outcome.rerun is None and request.replay is None:
-        model = _model_in(commands[0][1]) if commands[0] else None
-        command = shlex.join([*_diff_command(folders, request), "--replay", model or "MODEL"])
-        if model is not None:
+        model = _model_in(commands[0][1]) if commands[0] else []
+        command = shell_line(*_diff_command(folders, request), "--replay", *model or ["MODEL"])
+        if model:
             return command
         if None in commands or is_llama_folder(candidate.folder):
             return f"{command} (in Python: opscope.diff(a, b, replay=the_reference_model))"
@@ -56,7 +59,7 @@ def how_to_settle(
         for command, folder in zip(commands, folders, strict=True)
         if command is not None
     ]
-    return " && ".join(map(shlex.join, [*lines, _diff_command(folders, request)]))
+    return " && ".join(shell_line(*words) for words in [*lines, _diff_command(folders, request)])
 
 
 def _diff_command(folders: list[str], request: Request) -> list[str]:
@@ -73,19 +76,21 @@ def _diff_command(folders: list[str], request: Request) -> list[str]:
 
 def _dump_command(store: RunFolder) -> tuple[list[str], list[str]] | None:
     """Return how the run was started, up to `dump`, and the options and target that follow."""
-    words = store.manifest.get("command")
-    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
-        return None
-    start = next((n for n, word in enumerate(words) if Path(word).name == "opscope"), None)
-    if start is None or words[start + 1 : start + 2] not in (["dump"], ["inspect"]):
+    words = store.manifest.get("command", [])
+    start = next((n for n, word in enumerate(words) if Path(word).name == "opscope"), len(words))
+    if store.manifest.get("kind") == "inspect":
+        typed = read_stored(store)[0].target  # Its other options are not a dump's.
+    else:
+        typed = words[start + 2 :] if words[start + 1 : start + 2] == ["dump"] else []
+    if not typed:
         return None
     ranks = len(store.ranks()) if store.manifest.get("launch") else 1
     launcher = ["torchrun", f"--nproc-per-node={ranks}", "-m"] if ranks > 1 else []
 
-    kept, rest = [], iter(words[start + 2 :])
+    kept, rest = [], iter(typed)
     for word in rest:
         name = word.partition("=")[0]
-        if word in ("-m", "--") or word.endswith(".py"):  # All that follows is the program's.
+        if _starts_program(word):
             kept += [word, *rest]
         elif name not in _REPLACED:
             kept.append(word)
@@ -94,13 +99,23 @@ def _dump_command(store: RunFolder) -> tuple[list[str], list[str]] | None:
     return [*launcher, "opscope", "dump"], kept
 
 
-def _model_in(words: list[str]) -> str | None:
+def _model_in(words: list[str]) -> list[str]:
+    """Return the model's name and the options that loaded it; nothing for a program."""
+    model, loading = None, []
     for word, following in itertools.pairwise([*words, ""]):
-        if word.endswith(".py") or word == "-m":
-            return None
-        if word.partition("=")[0] == "--model":
-            return word.partition("=")[2] or following
-    return None
+        name, equals, value = word.partition("=")
+        if _starts_program(word):
+            return []
+        if name == "--model":
+            model = value or following
+        elif name in _LOADING:
+            loading += [word, following] if _LOADING[name] and not equals else [word]
+    return [model, *loading] if model else []
+
+
+def _starts_program(word: str) -> bool:
+    """All that follows such a word is the program's."""
+    return word in ("-m", "--") or word.endswith(".py")
 
 
 def _unused(name: str) -> str:
