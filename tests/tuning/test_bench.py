@@ -90,7 +90,7 @@ def test_a_stalled_instance_is_an_error(tmp_path, monkeypatch):
 
 
 def test_instances_that_would_not_fit_are_not_started(tmp_path, monkeypatch):
-    monkeypatch.setattr(fleet, "status_bytes", lambda *_: 1000)
+    monkeypatch.setattr(fleet, "free_host_bytes", lambda: 1000)
     with pytest.raises(opscope.InputError, match=r"2 instances of .* give --instances 1 or fewer"):
         run_fleet(tmp_path)
 

@@ -10,13 +10,13 @@ from opscope.comm.flags import TIME_SOURCES, Flags, switched_on
 from opscope.comm.generating.holdings import holdings_of
 from opscope.comm.generating.stage import layer_counts
 from opscope.comm.generating.step import step_of
-from opscope.comm.host_memory import host_bytes
 from opscope.comm.job import Job
 from opscope.comm.saved import check_storable, compute_rows
 from opscope.comm.totals import Total, totals_of
 from opscope.errors import InputError
 from opscope.messages import size_text
 from opscope.store.events import COMPUTE, Event
+from opscope.store.host_memory import host_bytes
 from opscope.store.workloads import create_workload, write_events
 
 Timer = Callable[[Event], int]

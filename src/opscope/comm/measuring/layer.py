@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import torch
 
-from opscope.comm.host_memory import host_bytes
 from opscope.comm.job import Job
 from opscope.comm.measuring.stopwatch import Measured, time_kernels
 from opscope.comm.predicting.sections import (
@@ -23,6 +22,7 @@ from opscope.comm.predicting.sections import (
 from opscope.errors import InputError
 from opscope.formats.aiob import ComputeTimes, Section, Timing
 from opscope.store.events import Event
+from opscope.store.host_memory import host_bytes
 from opscope.store.manifest import describe_hardware
 
 # As in AICB, a sample this many times the fastest was interrupted.

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from opscope.comm.host_memory import free_host_bytes
 from opscope.errors import InputError
 from opscope.store.events import members_text, ranks_in
+from opscope.store.host_memory import free_host_bytes
 from opscope.store.launch import current_launch, local_rank
 
 # Its stores are public, but hidden from type checkers.

@@ -9,14 +9,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opscope.errors import InputError
 from opscope.messages import say, size_text
-from opscope.tuning.bench.instance import Pace, status_bytes
+from opscope.store.host_memory import free_host_bytes
+from opscope.tuning.bench.instance import Pace
 from opscope.tuning.bench.results import Instance, Measurement
 from opscope.tuning.bench.topology import Placement
 
@@ -143,8 +143,8 @@ def _gather(fleet: list[Process], asked: list[Process], expected_s: float | None
 
 
 def _check_memory(instances: int, each_bytes: int | None) -> None:
-    free_bytes = status_bytes("MemAvailable", Path("/proc/meminfo"))
-    if each_bytes and free_bytes is not None and (instances - 1) * each_bytes > free_bytes:
+    free_bytes = free_host_bytes()
+    if each_bytes and (instances - 1) * each_bytes > free_bytes:
         raise NoRoomError(
             f"{instances} instances of {size_text(each_bytes)} each do not fit in the "
             f"{size_text(free_bytes + each_bytes)} of memory that is free; "

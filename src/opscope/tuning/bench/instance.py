@@ -55,10 +55,10 @@ def serve(load: Callable[[dict[str, Any], int], Work]) -> None:
             description=work.description,
             call_s=call_s,
             calls=len(work.calls),
-            private_bytes=status_bytes("RssAnon"),
+            private_bytes=_status_bytes("RssAnon"),
         )
         go.wait()
-        answer(**measure(work, pace), memory_bytes=status_bytes("VmHWM"), cpus=_cpus_in_use())
+        answer(**measure(work, pace), memory_bytes=_status_bytes("VmHWM"), cpus=_cpus_in_use())
         # The slower instances must not finish on an idle machine.
         for call in itertools.cycle(work.calls):
             call()
@@ -86,9 +86,9 @@ def measure(
     return {"rows_per_s": rows / (now_s - start_s), "latencies_s": latencies_s}
 
 
-def status_bytes(name: str, file: Path = Path("/proc/self/status")) -> int | None:
+def _status_bytes(name: str) -> int | None:
     with contextlib.suppress(OSError):
-        for line in file.read_text(errors="replace").splitlines():
+        for line in Path("/proc/self/status").read_text(errors="replace").splitlines():
             if line.startswith(f"{name}:"):
                 return int(line.split()[1]) * 1024
     return None
