@@ -30,6 +30,10 @@ def backend_of(module: nn.Module) -> str:
     return str(getattr(module, "backend", "torch"))
 
 
+def has_finite_weights(module: nn.Module) -> bool:
+    return all(torch.stack(p.detach().aminmax()).isfinite().all() for p in module.parameters())
+
+
 def resolve(module: nn.Module, choice: Choice, calibration: Calibration | None) -> Choice:
     """Fill a static choice's range in. Attention has four, which only its tensors hold."""
     if not is_static(choice) or calibration is None or "" not in calibration.inputs:
@@ -46,7 +50,7 @@ def build(module: Any, choice: Choice, calibration: Calibration | None = None) -
         return module  # type: ignore[no-any-return]
     if reason := refusal(module, choice):
         raise InputError(f"{reason}; choose other settings for it")
-    if not all(torch.stack(p.detach().aminmax()).isfinite().all() for p in module.parameters()):
+    if not has_finite_weights(module):
         raise InputError("its weights hold NaN or Inf; leave it in fp32")
     calibration = calibration or Calibration()
     if needs_calibration(choice) and not calibration.inputs and kind_of(module) != "embedding":

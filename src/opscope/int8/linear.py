@@ -13,6 +13,11 @@ from opscope.kernels.linear_spec import LinearSpec
 from opscope.ops.choice import Choice
 
 
+def is_conv1d(cls: type) -> bool:
+    """By name, since transformers may not be installed and takes seconds to import."""
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
+
+
 def weight_rows(module: Any) -> Tensor:
     """Return a float linear layer's weight as [outputs, inputs]."""
     weight: Tensor = module.weight.detach()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from opscope.int8.conv import shape_of
-from opscope.int8.linear import weight_rows
+from opscope.int8.linear import is_conv1d, weight_rows
 from opscope.int8.lookalikes import acts_as_linear, multiplier_of
 from opscope.int8.module import QuantizedModule
 from opscope.int8.weights import is_smoothed, is_static
@@ -82,12 +82,7 @@ def survey(model: nn.Module) -> Survey:
 
 
 def _base_of(module: nn.Module) -> type | None:
-    for cls in type(module).__mro__:
-        # By name, since transformers may not be installed and takes seconds to import.
-        is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-        if cls in _KINDS or is_conv1d:
-            return cls
-    return None
+    return next((cls for cls in type(module).__mro__ if cls in _KINDS or is_conv1d(cls)), None)
 
 
 def kind_of(module: nn.Module) -> Kind:

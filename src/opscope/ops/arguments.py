@@ -125,6 +125,13 @@ def output_tensors(result: Any) -> list[tuple[Any, Tensor]]:
     return [(None, result)] if type(result) is Tensor else outputs(result).tensors
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """For a kernel's arguments and results, which nest in lists and tuples alone."""
+    if isinstance(value, Tensor):
+        return [value]
+    return [t for item in value for t in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
+
+
 def positional_names(module: Any) -> tuple[str, ...]:
     return _positional_names(module.__class__)
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from opscope.messages import printable
@@ -33,6 +33,13 @@ def progress_bar() -> Iterator[Callable[[float, str], None]]:
     finally:
         if bar is not None:
             bar.stop()
+
+
+def with_progress(batches: Sequence[Any]) -> Iterator[Any]:
+    with progress_bar() as update:
+        for done, batch in enumerate(batches):
+            update(done / len(batches), "Running")
+            yield batch
 
 
 def _started_bar() -> Any:

@@ -1,5 +1,8 @@
 """The tables of a run. docs/format.md explains each column."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import pyarrow as pa
 
 FORMAT_NAME = "opscope-run"
@@ -145,3 +148,8 @@ _COLUMNS = {
 SCHEMAS = {
     name: pa.schema(columns, metadata={"numbers": "measured"}) for name, columns in _COLUMNS.items()
 }
+
+
+def batch_of(table: str, columns: Mapping[str, Any]) -> pa.RecordBatch:
+    schema = SCHEMAS[table]
+    return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)

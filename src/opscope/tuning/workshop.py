@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from opscope.errors import InputError, closest
 from opscope.int8 import fused
+from opscope.int8.building import has_finite_weights
 from opscope.int8.calibration import calibrate
 from opscope.int8.survey import Candidate, survey
 from opscope.int8.swapping import Swapper
@@ -72,10 +72,7 @@ class Workshop:
     def obstacle(self, op: Candidate) -> str | None:
         if op.path not in self.calibrations:
             return "it did not run on the calibration inputs"
-        is_finite = all(
-            torch.stack(p.detach().aminmax()).isfinite().all() for p in op.module.parameters()
-        )
-        return None if is_finite else "its weights hold NaN or Inf"
+        return None if has_finite_weights(op.module) else "its weights hold NaN or Inf"
 
 
 def plan_from(file: Path, model: nn.Module) -> dict[str, Choice]:

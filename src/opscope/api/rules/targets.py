@@ -7,9 +7,10 @@ from opscope.api.rules.files import load_features, request_of
 from opscope.api.running.ending import raise_refusal
 from opscope.api.running.options import Options
 from opscope.api.running.programs import Program
-from opscope.api.running.targets import Recorded, Target, record, refuse_root, with_progress
+from opscope.api.running.targets import Recorded, Target, record, refuse_root
 from opscope.inputs.model_request import ModelRequest
 from opscope.precision.explanation import Explanation
+from opscope.report.progress import with_progress
 from opscope.store.folder import check_free
 from opscope.store.run import RunFolder
 

@@ -3,13 +3,9 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from rich.console import Console
-from rich.progress import track
 
 from opscope.api.dumps.halting import has_origin, wait_for_ranks
 from opscope.api.running.attach import environment_for
@@ -19,6 +15,7 @@ from opscope.api.running.programs import Program
 from opscope.errors import InputError
 from opscope.inputs.model_request import ModelRequest
 from opscope.messages import say
+from opscope.report.progress import with_progress
 from opscope.store.folder import check_free, create_run
 from opscope.store.launch import current_launch
 from opscope.store.leftovers import finish_dead_ranks
@@ -142,9 +139,3 @@ def _call(loaded: "LoadedModel", batch: Any, *, backward: bool) -> None:
         if backward:
             sample_loss(result).backward()
             loaded.model.zero_grad()
-
-
-def with_progress(batches: Sequence[Any]) -> Iterable[Any]:
-    console = Console(stderr=True)
-    quiet = len(batches) == 1 or not console.is_terminal
-    return track(batches, "Running", console=console, transient=True, disable=quiet)

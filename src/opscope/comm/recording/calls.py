@@ -1,12 +1,13 @@
 """What a call of one of c10d's operators sends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
+from opscope.ops.arguments import tensors_in
 from opscope.store.events import COLLECTIVES
 from opscope.torch_private.dispatcher import Operator, schema_of
 from opscope.torch_private.distributed import group_in, sent_elements
@@ -56,7 +57,7 @@ class Signature:
     def read(self, args: Sequence[Any]) -> Call:
         named = dict(zip(self._names, args, strict=False))  # Trailing defaults are left out.
         group = group_in(named["process_group"])
-        buffer = [] if self._op == "barrier" else list(tensors_in(args[self._buffer_index]))
+        buffer = [] if self._op == "barrier" else tensors_in(args[self._buffer_index])
         # Only the root holds these two's full buffer.
         copies = group.size() if self._op in ("gather", "scatter") else 1
         sent = received = None
@@ -72,7 +73,7 @@ class Signature:
             dtype=_dtype_of(buffer),
             peer=next((named[name] for name in ("dst", "src", "root_rank") if name in named), None),
             is_async=self._results > 0 and named.get("async_op", True),
-            outputs=list(tensors_in(args[0])),
+            outputs=tensors_in(args[0]),
             results=self._results,
             sent=sent,
             received=received,
@@ -93,7 +94,7 @@ def functional_op(name: str) -> str | None:
 
 def functional_call(op: str, args: Sequence[Any]) -> Call:
     """Describe a functional collective, whose input comes first and whose group comes last."""
-    inputs, group = list(tensors_in(args[0])), group_in(args[-1])
+    inputs, group = tensors_in(args[0]), group_in(args[-1])
     return Call(
         op=op,
         group=group,
@@ -106,14 +107,6 @@ def functional_call(op: str, args: Sequence[Any]) -> Call:
         sent=None,
         received=None,
     )
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def _dtype_of(buffer: list[Tensor]) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opscope.comm.recording.calls import tensors_in
+from opscope.ops.arguments import tensors_in
 from opscope.ops.dispatch import Kernel, kernel_of
 from opscope.ops.op import Args, Kwargs
 from opscope.torch_private.compiler import never_compile
@@ -51,7 +51,7 @@ class HollowMode(ObservingMode):
         self, func: Operator, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kernel, kwargs = kernel_of(func), kwargs or {}
-        inputs = list(tensors_in((args, tuple(kwargs.values()))))
+        inputs = tensors_in((args, tuple(kwargs.values())))
         if any(map(has_no_values, inputs)):
             return kernel.run(*args, **kwargs)
         # `weight.data` comes with the type Parameter, though that has no dispatch of its own.

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.formats.ggml.names import plain_name
+from opscope.formats.ggml.spool import c_string
 
 _GRAPH = struct.Struct("=4i64s4096s")
 _TENSOR = struct.Struct("=128s32s16s4q64s10i")
@@ -59,9 +60,9 @@ class Graph:
         """List its nodes in order, and then its leaves."""
         return [
             Tensor(
-                plain_name(_text(name)),
-                _text(op),
-                _text(type),
+                plain_name(c_string(name)),
+                c_string(op),
+                c_string(type),
                 tuple(numbers[:4]),
                 numbers[4],
                 tuple(source for source in numbers[5:] if source >= 0),
@@ -82,7 +83,7 @@ class Wire:
         _, self._count, sequence, is_restored, architecture, file = _GRAPH.unpack(header)
         return Graph(
             os.fsdecode(file.partition(b"\0")[0]),
-            _text(architecture),
+            c_string(architecture),
             sequence if sequence >= 0 else None,
             bool(is_restored),
             self._read(self._count * _TENSOR.size).tobytes(),
@@ -112,7 +113,3 @@ class Wire:
                 raise EOFError
             rest = rest[count:]
         return data
-
-
-def _text(field: bytes) -> str:
-    return field.partition(b"\0")[0].decode(errors="replace")

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from opscope.formats.ggml.plans import Models, Plan
 from opscope.formats.ggml.spool import CPU_BACKEND, FUSED, UNEXPLAINED, Spool, SpooledRound
 from opscope.store.launch import local_rank
-from opscope.store.schema import IDENTITY, SCHEMAS
+from opscope.store.schema import IDENTITY, SCHEMAS, batch_of
 
 _PIECE_ROWS = 1 << 14
 _KEPT_PLANS = 16
@@ -129,7 +129,7 @@ class _Piece:
         overhead_ns = np.zeros(count, np.int64)
         overhead_ns[:: self._width] = [found.overhead_ns for found in self._rounds]
         plan = self._plan
-        spans = _batch(
+        spans = batch_of(
             "spans",
             dict(zip(fixed.schema.names, fixed.columns, strict=True))
             | {
@@ -181,7 +181,7 @@ class _Piece:
         zeros = np.zeros(len(samples), np.int64)
         is_serial = samples["backend"] != CPU_BACKEND
         copied = ("thread", "start_ns", "sync_ns", "end_ns", "inner_wait_ns", "inner_barriers")
-        return _batch(
+        return batch_of(
             "timings",
             dict(zip(ops.schema.names, ops.columns, strict=True))
             | {name: samples[name].astype(np.int64) for name in copied}
@@ -191,8 +191,3 @@ class _Piece:
                 "fork_ns": pa.array(samples["start_ns"] - samples["wake_ns"], mask=is_serial),
             },
         )
-
-
-def _batch(table: str, columns: Mapping[str, Any]) -> pa.RecordBatch:
-    schema = SCHEMAS[table]
-    return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)

@@ -78,7 +78,7 @@ class Spool:
             elif kind == _ROUND_RECORD:
                 yield _round_in(record, plans)
             elif kind == _NOTICE_RECORD:
-                self.notices.append(_text(record))
+                self.notices.append(c_string(record))
 
     def _records(self) -> Iterator[tuple[int, bytes]]:
         with self._file.open("rb") as source:
@@ -89,7 +89,7 @@ class Spool:
                     yield kind, record
 
 
-def _text(field: bytes) -> str:
+def c_string(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="replace")
 
 
@@ -100,12 +100,12 @@ def _nodes_in(record: bytes) -> Iterator[GraphNode]:
         start = offset + _NODE.size
         offset = start + (1 + source_count) * _TENSOR.size
         result, *sources = (
-            Tensor(_text(name), _text(dtype), tuple(shape), size_bytes, address)
+            Tensor(c_string(name), c_string(dtype), tuple(shape), size_bytes, address)
             for name, dtype, *shape, size_bytes, address in _TENSOR.iter_unpack(
                 record[start:offset]
             )
         )
-        yield GraphNode(_text(op), result, sources)
+        yield GraphNode(c_string(op), result, sources)
 
 
 def _round_in(record: bytes, plans: dict[int, list[GraphNode]]) -> SpooledRound:
@@ -122,5 +122,5 @@ def _round_in(record: bytes, plans: dict[int, list[GraphNode]]) -> SpooledRound:
         threads,
         _STAGES[stage],
         bool(is_warm_up),
-        tuple(map(_text, backends[:count])),
+        tuple(map(c_string, backends[:count])),
     )

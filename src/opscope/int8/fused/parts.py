@@ -11,7 +11,7 @@ from torch import nn
 from opscope.int8.attention import QuantizedAttention, projections_of
 from opscope.int8.fused.description import Description, Norm, UnfusableError
 from opscope.int8.fused.formulas import agree, normalised
-from opscope.int8.linear import QuantizedLinear, weight_rows
+from opscope.int8.linear import QuantizedLinear, is_conv1d, weight_rows
 from opscope.int8.module import QuantizedModule
 from opscope.kernels.transformer import PROJECTIONS
 from opscope.ops.choice import FP32
@@ -28,8 +28,7 @@ def linear_sizes(module: nn.Module) -> tuple[int, int] | None:
     cls = type(module)
     if isinstance(module, QuantizedLinear):
         return module.in_features, module.out_features
-    is_conv1d = cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-    if not is_conv1d and cls.forward is not nn.Linear.forward:
+    if not is_conv1d(cls) and cls.forward is not nn.Linear.forward:
         return None
     outputs, inputs = weight_rows(module).shape
     return inputs, outputs

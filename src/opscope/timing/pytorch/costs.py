@@ -7,18 +7,13 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry, sdpa_backward_flop_count, sdpa_flop_count
 
+from opscope.ops.arguments import tensors_in
 from opscope.ops.dispatch import Kernel
 from opscope.ops.op import Args, Kwargs
 from opscope.torch_private.dispatcher import operator_family, out_arguments
 from opscope.torch_private.memory import storage_id
 
 Named = list[tuple[str, Tensor]]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [t for item in value for t in tensors_in(item)] if type(value) in (tuple, list) else []
 
 
 def named_inputs(kernel: Kernel, args: Args, kwargs: Kwargs) -> Named:

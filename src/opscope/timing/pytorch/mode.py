@@ -6,10 +6,11 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from opscope.kernels.tape import timing_dispatch
+from opscope.ops.arguments import tensors_in
 from opscope.ops.dispatch import Bystander, Kernel, KernelMode, kernel_of
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.position import Positions
-from opscope.timing.pytorch.costs import named_inputs, tensors_in
+from opscope.timing.pytorch.costs import named_inputs
 from opscope.timing.pytorch.devices import OnDevice, accelerator_among
 from opscope.torch_private.compiler import is_capturing_graph, never_compile
 from opscope.torch_private.dispatcher import (

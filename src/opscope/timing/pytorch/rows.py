@@ -13,7 +13,7 @@ from opscope.kernels.tape import Taken
 from opscope.ops.identity import Phase
 from opscope.ops.op import Op
 from opscope.ops.unit import Unit
-from opscope.store.schema import IDENTITY, SCHEMAS
+from opscope.store.schema import IDENTITY, SCHEMAS, batch_of
 from opscope.timing.pytorch.counting import Integers
 from opscope.timing.pytorch.devices import OnDevice, read_stamps
 from opscope.timing.pytorch.outside import is_outside
@@ -149,7 +149,7 @@ class Sheet:
             "overhead_ns": zeros,
             "memory_bytes": _nullable(self._memory_bytes[kept], (backend > 0) | has_memory),
         }
-        span_rows = _batch("spans", spans)
+        span_rows = batch_of("spans", spans)
 
         identity = span_rows.select([*IDENTITY, "op", "overhead_ns"])
         if len(shares) > len(events):
@@ -158,7 +158,7 @@ class Sheet:
         timings |= {name: shares[name] for name in shares.dtype.names or ()}
         in_region = shares["region"] >= 0
         timings |= {name: _nullable(shares[name], in_region) for name in ("region", "fork_ns")}
-        return span_rows, _batch("timings", timings)
+        return span_rows, batch_of("timings", timings)
 
     def _use_device_times(self) -> None:
         holders = [self._holders[number] for number in self.events["holder"].tolist()]
@@ -214,8 +214,3 @@ def _texts(texts: list[str], positions: Integers) -> pa.Array:
 def _nullable(values: Integers, is_valid: Mask) -> pa.Array:
     buffers = np.packbits(is_valid, bitorder="little"), np.ascontiguousarray(values)
     return pa.Array.from_buffers(pa.int64(), len(values), list(map(pa.py_buffer, buffers)))
-
-
-def _batch(table: str, columns: dict[str, Any]) -> pa.RecordBatch:
-    schema = SCHEMAS[table]
-    return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)

@@ -9,11 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
+from opscope.ops.arguments import tensors_in
 from opscope.ops.dispatch import Kernel, kernel_of
 from opscope.ops.observer import TimedKernel
 from opscope.ops.op import Args, Kwargs
 from opscope.store.schema import SCHEMAS
-from opscope.timing.pytorch.costs import named_inputs, predict, shape_of, tensors_in
+from opscope.timing.pytorch.costs import named_inputs, predict, shape_of
 from opscope.torch_private.compiler import never_compile
 from opscope.torch_private.dispatcher import plain_tensor_methods
 
