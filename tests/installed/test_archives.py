@@ -58,8 +58,9 @@ class Environment:
         """Run a line as in a shell where this environment is active, and return all its output."""
         variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON")}
         variables["PATH"] = f"{self.home / 'bin'}{os.pathsep}{variables['PATH']}"
+        # A model with random weights prints bytes that are no text.
         done = subprocess.run(
-            ["bash", "-ec", line], cwd=folder, env=variables, capture_output=True, text=True
+            ["bash", "-ec", line], cwd=folder, env=variables, capture_output=True, errors="replace"
         )
         assert done.returncode == code, done.stdout + done.stderr
         return done.stderr + done.stdout
