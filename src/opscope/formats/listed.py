@@ -31,10 +31,10 @@ class Listing:
         number = len(self.events)
         if self.events and self.events[-1].step != event.step:
             self._front, self._running = (*self._front, *self._running), []
-        if event.op != COMPUTE:
-            # Neither format has dtypes. AICB sends everything as bf16.
-            event = event._replace(dtype="uint8" if (event.bytes or 0) % 2 else "bfloat16")
-        self.events.append(event._replace(event=number, after=self._front))
+        # Neither format has dtypes. AICB sends everything as bf16.
+        sent = "uint8" if (event.bytes or 0) % 2 else "bfloat16"
+        dtype = None if event.op == COMPUTE else sent
+        self.events.append(event._replace(dtype=dtype, event=number, after=self._front))
         if blocks:
             self._front = (number,)
         else:

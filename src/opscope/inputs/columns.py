@@ -60,19 +60,25 @@ class Table:
 
     def texts(self, column: str) -> list[str]:
         """Return the cells stripped. An empty, null or absent one is ""."""
-        texts = []
-        for row, value in enumerate(self.values(column)):
-            if isinstance(value, dict | list | bytes):
-                raise self._error(row, column, value, "write text")
-            text = str(value).lower() if isinstance(value, bool) else str(value)
-            if fix := broken_character(text):
-                raise self._error(row, column, value, fix)
-            texts.append("" if value is None else tidy(text))
-        return texts
+        values = self.values(column)
+        # A long column repeats itself.
+        distinct = {value for value in values if isinstance(value, str)}
+        known = {text: tidy(text) for text in distinct if not broken_character(text)}
+        return [
+            known[v] if isinstance(v, str) and v in known else self._text(row, column, v)
+            for row, v in enumerate(values)
+        ]
+
+    def _text(self, row: int, column: str, value: object) -> str:
+        if isinstance(value, dict | list | bytes):
+            raise self._error(row, column, value, "write text")
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        if fix := broken_character(text):
+            raise self._error(row, column, value, fix)
+        return "" if value is None else tidy(text)
 
     def numbers(self, column: str) -> list[float]:
         values = self.values(column)
-        # A long column repeats itself.
         known = {text: readings(text) for text in {v for v in values if isinstance(v, str)}}
         cells = [known[v] if isinstance(v, str) else _readings(v) for v in values]
         # A cell such as 0,5 shows which decimal mark its whole column uses.

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -41,7 +42,8 @@ def sample_rows(lines: list[tuple[int, str]], separator: str) -> list[Row]:
 
 
 def _row(line: int, cells: list[str]) -> Row:
-    return Row(line, [cell.strip() for cell in cells])
+    # The cells of a long table repeat, and would take most of its memory.
+    return Row(line, [sys.intern(cell.strip()) for cell in cells])
 
 
 def split_rows(file: Path, text: str, first_line: int, separator: str) -> list[Row]:
@@ -49,7 +51,7 @@ def split_rows(file: Path, text: str, first_line: int, separator: str) -> list[R
     plain = [
         row
         for line, content in enumerate(text.split("\n"), first_line)
-        if (row := _row(line, content.split(separator))).filled
+        if any((row := _row(line, content.split(separator))).cells)
     ]
     if '"' not in text:
         return plain

@@ -15,6 +15,7 @@ from opscope.store.events import COMPUTE, MAX_RANKS
 _MISSING = ("", "none", "null", "nan", "n/a", "-")
 _LARGEST = 2**62
 _SHAPES = re.compile(r"\(\s*\(([\d.\s]+)\)\s*\(([\d.\s]+)\)\s*\)")
+_ROUNDED = re.compile(r"\dE\+")
 _OTHER_GROUP = re.compile(r"CommGroup\.recorded_(\w+)")
 
 
@@ -32,38 +33,43 @@ class Row(NamedTuple):
 
 
 class _Column(Table):
-    """A table's column with other cells, so that those that are no numbers can be set aside."""
+    """The distinct texts of a table's column, so that each is read once. Empty ones are aside."""
 
-    def __init__(self, table: Table, name: str, cells: list[object]) -> None:
-        super().__init__(table.file, [name], range(len(cells)), lambda _: cells)
-        self._table = table
+    def __init__(self, table: Table, name: str, texts: list[str]) -> None:
+        self.cells = list(dict.fromkeys(filter(None, texts)))
+        super().__init__(table.file, [name], range(len(self.cells)), lambda _: [*self.cells])
+        self._table, self._texts = table, texts
 
     def place(self, row: int) -> str:
-        return self._table.place(row)
+        return self._table.place(self._texts.index(self.cells[row]))
 
 
 def read_rows(table: Table, notices: list[str]) -> list[Row]:
     def texts(name: str, is_needed: bool = False) -> list[str]:
         if not is_needed and table.find(name) is None:
             return [""] * len(table)
-        return ["" if text.lower() in _MISSING else text for text in table.texts(name)]
+        cells = table.texts(name)
+        missing = {text for text in set(cells) if text.lower() in _MISSING}
+        return ["" if text in missing else text for text in cells]
 
     ops = _named(table, "comm_type", texts("comm_type", True), words.OPS | words.ADDED_OPS)
     group_texts = texts("comm_group", True)
     groups = _named(table, "comm_group", group_texts, words.GROUPS | words.ADDED_GROUPS)
     messages = texts("msg_size", True)
-    for row, (op, group, message) in enumerate(zip(ops, groups, messages, strict=True)):
+    calls = list(zip(ops, groups, messages, strict=True))
+    for op, group, message in dict.fromkeys(calls):
         is_sent = op not in (COMPUTE, words.EPOCH_END)
         needed = {"comm_type": op, "comm_group": group or not is_sent}
         needed["msg_size"] = message or not is_sent or op == "barrier"
         if lacking := next((name for name, value in needed.items() if not value), None):
-            raise InputError(f'{table.place(row)}: "{lacking}" is empty; fill it in')
+            place = table.place(calls.index((op, group, message)))
+            raise InputError(f'{place}: "{lacking}" is empty; fill it in')
     gemms = [_gemm(text) if op == COMPUTE else None for op, text in zip(ops, messages, strict=True)]
     messages = ["" if gemm else text for gemm, text in zip(gemms, messages, strict=True)]
-    if rounded := [n for n, text in enumerate(messages) if re.search(r"\dE\+", text)]:
+    if rounded := next(filter(_ROUNDED.search, messages), None):
         notices.append(
-            f"{table.place(rounded[0])}: a spreadsheet has rounded msg_size to "
-            f"{messages[rounded[0]]}, so the bytes are not exact"
+            f"{table.place(messages.index(rounded))}: a spreadsheet has rounded msg_size to "
+            f"{rounded}, so the bytes are not exact"
         )
 
     def whole(name: str, least: int, most: int) -> list[int | None]:
@@ -110,14 +116,15 @@ def _named(
 def _numbers(
     table: Table, column: str, texts: list[str], least: int, most: int
 ) -> list[float | None]:
-    found = _Column(table, column, [text or "0" for text in texts]).numbers(column)
-    for row, (text, number) in enumerate(zip(texts, found, strict=True)):
-        if text and not least <= number <= most:
+    distinct = _Column(table, column, texts)
+    found = dict(zip(distinct.cells, distinct.numbers(column), strict=True))
+    for row, (text, number) in enumerate(found.items()):
+        if not least <= number <= most:
             raise InputError(
-                f'{table.place(row)}: "{column}" is {shown(text)}; '
+                f'{distinct.place(row)}: "{column}" is {shown(text)}; '
                 f"write a number from {least} to {most:,}"
             )
-    return [number if text else None for text, number in zip(texts, found, strict=True)]
+    return list(map(found.get, texts))
 
 
 def _whole(table: Table, column: str, texts: list[str], least: int, most: int) -> list[int | None]:
