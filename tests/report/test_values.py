@@ -14,8 +14,10 @@ from models import LAYERS, TOKENS, toy
 from sections import Seen, html_of
 
 import opscope
+from opscope.api.runs import open_store
 from opscope.store.schema import SCHEMAS
 from opscope.store.writer import RunWriter
+from opscope.values.overview import totals_of
 
 SAMPLES = Path(__file__).parents[1] / "store" / "samples" / "v1"
 TREE = "Model tree"
@@ -95,6 +97,7 @@ def test_the_first_nan_is_that_of_the_earliest_round_on_any_rank(tmp_path):
     bad = np.full(2, np.nan)
     np.savez(tmp_path / "ranks.npz", **{"a@round=5@rank=0": bad, "b@round=2@rank=1": bad})
     assert "+Inf is b@round=2@rank=1" in Seen(tmp_path / "ranks.npz").said
+    assert totals_of(open_store(tmp_path / "ranks.npz")).first_non_finite == "b@round=2@rank=1"
 
 
 def test_an_empty_run_and_a_killed_one_say_so(out, tmp_path):

@@ -13,6 +13,7 @@ from opscope.ops.unit import Unit, units_from
 from opscope.store.run import RunFolder
 from opscope.store.tables import schema_of
 from opscope.values.listing import STATISTICS, op_id
+from opscope.values.overview import earliest_stray, stray_counts
 
 _CHUNK_ROWS = 1 << 16
 _KEYS = ("path", "kernel", "phase", "role", "index", "name")
@@ -75,13 +76,12 @@ def digest_of(store: RunFolder) -> Digest:
     layers, has_modules, rounds = _outline(store, units)
     sums = _measured(schema_of("tensors", _COLUMNS).empty_table())
     history, tensors = [_history(sums, layers, has_modules)], 0
-    firsts: list[OpId] = []
+    first_stray: OpId | None = None
     for rows in map(_measured, _chunks(store, _COLUMNS)):
         tensors += len(rows)
         sums = _folded(pa.concat_tables([sums, rows]))
         history.append(_history(rows, layers, has_modules))
-        is_stray = pc.and_(pc.greater(rows["strays"], 0), pc.equal(rows["role"], "output"))
-        firsts += map(op_id, rows.filter(is_stray).sort_by("round")[:1].to_pylist())
+        first_stray = earliest_stray(rows, first_stray)
     extremes = sums.select(OpId._fields).to_pylist()
     last_rank = OpId("", rank=max(store.ranks(), default=0))
     return Digest(
@@ -91,7 +91,7 @@ def digest_of(store: RunFolder) -> Digest:
         _slots(sums),
         layers,
         pa.concat_tables(history),
-        min(firsts, key=lambda op: op.round, default=None),
+        first_stray,
         Namer([*map(op_id, extremes), last_rank]),
     )
 
@@ -141,7 +141,7 @@ def _measured(rows: pa.Table) -> pa.Table:
         "total": pc.multiply(rows["mean"], count),
         "squared_count": pc.if_else(pc.is_valid(rows["l2_norm"]), count, None),
         "squares": pc.multiply(rows["l2_norm"], rows["l2_norm"]),
-        "strays": pc.subtract(not_finite, rows["neg_inf_count"].fill_null(0)),
+        "strays": stray_counts(rows),
     }
     return pa.table(dict(zip(rows.column_names, rows.columns, strict=True)) | sums)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from opscope.ops.identity import OpId
@@ -33,11 +34,7 @@ def totals_of(store: RunFolder) -> Totals:
         ops += sum(batch.num_rows for batch in store.batches("ops", rank, ["op"]))
         for batch in store.batches("tensors", rank, columns):
             tensors += batch.num_rows
-            if first is None:
-                count = pc.add(batch["nan_count"], batch["inf_count"])
-                is_bad = pc.greater(count, batch["neg_inf_count"])
-                bad = batch.filter(pc.and_(is_bad, pc.equal(batch["role"], "output")))
-                first = op_id(bad.slice(0, 1).to_pylist()[0]) if bad.num_rows else None
+            first = earliest_stray(batch, first)
     return Totals(
         folder=store.folder,
         ranks=len(store.ranks()),
@@ -49,3 +46,16 @@ def totals_of(store: RunFolder) -> Totals:
         stopped_early=any(store.rank_record(r)["status"] == "stopped" for r in store.ranks()),
         notices=store.notices(),
     )
+
+
+def stray_counts(rows: pa.Table | pa.RecordBatch) -> pa.Array:
+    """Count each tensor's NaN and +Inf."""
+    not_finite = pc.add(rows["nan_count"], rows["inf_count"])
+    return pc.subtract(not_finite, rows["neg_inf_count"].fill_null(0))
+
+
+def earliest_stray(rows: pa.Table | pa.RecordBatch, so_far: OpId | None) -> OpId | None:
+    """Ranks are read in turn, so a later row may be of an earlier round."""
+    is_stray = pc.and_(pc.greater(stray_counts(rows), 0), pc.equal(rows["role"], "output"))
+    found = map(op_id, rows.filter(is_stray).sort_by("round")[:1].to_pylist())
+    return min([so_far, *found] if so_far else found, key=lambda op: op.round, default=None)
