@@ -27,6 +27,8 @@ _FOREIGN = ("atb_dump_data", TENSOR_DUMPS, TENSORBOARD, MESSAGE_LOGS, STATISTICS
 SUGGESTED_RULES, REPORT = "suggested-rules.yaml", "report.html"
 # An inspection holds a run of its own there.
 PROFILE = "profile"
+# With --enable_visual these have a page, which must not outlive them.
+_DRAWN_KINDS = ("workload", "prediction", "plan")
 _FILES = (SUGGESTED_RULES, MANIFEST)
 _RUN_ENTRIES = (*SCHEMAS, "payloads", "ranks", "origins", "sweep", *_FOREIGN, *_FILES)
 _OUR_FILES = re.compile(r"\.?(rank|reserve|threads)-\d+|\.?\d+\.json")
@@ -146,7 +148,7 @@ def _replaceable_entries(folder: Path, force: bool) -> list[Path]:
     if not taken:
         return []
     try:
-        is_inspection = read_manifest(folder).get("kind") == "inspect"
+        kind = read_manifest(folder).get("kind")
     except InputError:
         raise InputError(
             f'{folder}: "{taken[0].name}" is there and is not part of a run that this opscope '
@@ -157,9 +159,17 @@ def _replaceable_entries(folder: Path, force: bool) -> list[Path]:
             f"{folder}: already holds a run; choose another folder, "
             "or replace it with --force (force=True in Python)"
         )
-    if is_inspection:
+    if kind == "inspect":
         taken += filter(os.path.lexists, (folder / PROFILE, folder / REPORT))
+    elif kind in _DRAWN_KINDS and _is_our_page(folder / REPORT):
+        taken.append(folder / REPORT)
     return taken
+
+
+def _is_our_page(file: Path) -> bool:
+    with contextlib.suppress(OSError), file.open("rb") as stream:
+        return b'<meta name="generator" content="opscope' in stream.read(1000)
+    return False
 
 
 def _remove_ours(entry: Path) -> None:

@@ -40,16 +40,18 @@ def write_events(
     """Write a finished rank. One that may be killed uses a `RunWriter` and `event_batch`."""
     file = table_stem(folder, "events", rank).with_suffix(".parquet")
     schema = _SCHEMA.with_metadata({"numbers": read_manifest(folder)["numbers"]["events"]})
-    rest = iter(events)
+    # torchrun kills the ranks of a failed job as they write, and half a file would pass for done.
+    partial, rest = file.with_name(f".{file.name}"), iter(events)
     try:
         file.parent.mkdir(exist_ok=True)
-        with pq.ParquetWriter(file, schema, write_statistics=False) as writer:
+        with pq.ParquetWriter(partial, schema, write_statistics=False) as writer:
             while some := list(itertools.islice(rest, _BATCH_ROWS)):
                 writer.write_batch(event_batch(some, rank))
+        partial.replace(file)
         record = {"rank": rank, "status": "complete", "notices": list(notices)}
         write_json(rank_file(folder, rank), record)
     except OSError as error:
-        file.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
         raise InputError(f"{file}: cannot be written ({error}); choose another folder") from error
 
 
