@@ -76,13 +76,30 @@ class Report:
         mark.evaluate("mark => mark.scrollIntoView({block: 'center'})")
         box = mark.bounding_box()
         self.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
-        self.page.wait_for_selector(".hovertext", state="attached")
+        # Another chart may still show the label of an earlier click.
+        self.card(title).locator(".hovertext").first.wait_for(state="attached")
         self.page.mouse.down()
         self.page.mouse.up()
 
     def selected(self):
         """Wait for a selection, and return its name."""
         return self.page.wait_for_selector("#selected").text_content()
+
+    def copied(self):
+        """Wait for the clipboard, which a click fills only some time after it."""
+        for _ in range(600):
+            if text := self.page.evaluate("navigator.clipboard.readText()"):
+                return text
+            self.page.wait_for_timeout(100)
+        return None
+
+    def ticks(self, title, letter):
+        """Return the text and the transform of each tick of a chart's axis."""
+        self.page.wait_for_selector("body:not([aria-busy])")
+        ticks = self.card(title).locator(f".{letter}tick text")
+        return ticks.evaluate_all(
+            "all => all.map(each => [each.textContent.trim(), each.getAttribute('transform')])"
+        )
 
     def lit(self, title):
         """Count the names that stand out in a chart or a timeline."""

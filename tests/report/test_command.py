@@ -27,7 +27,7 @@ def test_each_source_gets_a_section_and_torch_is_not_imported(cli, tmp_path):
     assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     answer = json.loads(done.stdout)
     kinds = [section["kind"] for section in answer["sections"]]
-    assert kinds == ["dump", "NaN watch", "diff", "rules", "recipe", "dump"]
+    assert kinds == ["dump", "dump", "diff", "rules", "harm", "dump"]
     page = tmp_path / answer["file"]
     assert page.parent.parent == tmp_path / "opscope-runs"
     assert page.stat().st_size == answer["size_bytes"]
@@ -51,6 +51,7 @@ def test_nothing_is_replaced_without_force_nor_by_a_report_that_fails(cli, tmp_p
         (["diff.json", "-o", "diff.json", "--force"], "one of the sources"),
         (["diff.json", "-o", "empty"], "is a folder"),
         (["diff.json", "-o", "diff.json/page.html"], "cannot be written"),
+        (["diff.json", "-o", "page"], "name it page.html"),
         (["empty"], "empty: not a run"),
         (["damaged"], "rank-0.parquet: damaged"),
     ],

@@ -132,6 +132,7 @@ def test_the_first_formats_are_shown():
         (lambda text: text[:900], "cut off or damaged"),
         (lambda text: text.replace('_version": 1', '_version": 2'), "version 2.*upgrade opscope"),
         (lambda text: text.replace('"error": 0.0', '"error": "x"'), "damaged"),
+        (lambda text: text.replace('"round": 0', f'"round": {2**63}', 2), "number is too large"),
         (lambda text: text.replace('"rows"', '"lines"'), r"damaged at rows"),
         (lambda text: text.replace('"verdict"', '"kind": "new", "verdict"'), "upgrade opscope"),
     ],

@@ -66,7 +66,7 @@ def test_a_selection_shows_in_every_view_and_can_be_copied(browse, file):
         for title in ("Points", "Bars", "Heat", "Icicle", "Timeline"):
             assert report.lit(title) == 1, title  # Not layers.10, which only starts alike.
         report.page.click("#copy")
-        assert report.page.evaluate("navigator.clipboard.readText()") == "layers.1"
+        assert report.copied() == "layers.1"
 
         for title, index, name in (("Points", 2, "layers.10"), ("Bars", 0, "layers.0")):
             report.page.click("#clear")
@@ -167,6 +167,42 @@ def test_a_narrow_page_fits_and_no_button_leaves_it(browse, file):
         with report.page.expect_download() as download:
             buttons.last.dispatch_event("click")
         assert download.value.path().read_bytes().startswith(b"\x89PNG")
+
+
+def test_notices_come_first_and_ticks_can_be_read(browse, tmp_path):
+    layers = ["embeddings", "rotary", *map(str, range(30)), "norm", "head"]
+    by_depth = c.Series("time", layers, [1] * len(layers), "bars")
+    lone = c.Series("all_reduce", [16384], [2_239_780], "points")
+    size, rate = c.Axis("size", "bytes", is_log=True), c.Axis("busbw", "bytes/s")
+    cards = [
+        c.Chart(title="Depth", x=c.Axis(unit="text"), y=c.Axis(), series=[by_depth]),
+        c.Chart(title="Lone", x=size, y=rate, series=[lone]),
+    ]
+    section = c.Section(kind="test", title="", cards=cards, notices=["the machine was busy"])
+    write_page([section], tmp_path / "page.html")
+    with browse(tmp_path / "page.html") as report:
+        notice = report.page.get_by_text("the machine was busy")
+        assert notice.bounding_box()["y"] < report.card("Depth").bounding_box()["y"]
+        ticks = dict(report.ticks("Depth", "x"))
+        assert {"embeddings", "rotary", "0", "norm", "head"} <= ticks.keys()
+        assert not any("rotate" in transform for transform in ticks.values())
+        rates = [text for text, _ in report.ticks("Lone", "y")]
+        assert len(set(rates)) == len(rates) > 2
+        assert len(report.ticks("Lone", "x")) <= 7
+
+
+def test_a_chart_is_drawn_by_the_load_event_and_all_for_a_printer(browse, file):
+    watch = """addEventListener("load", () => {
+        const undrawn = () => document.querySelectorAll(".drawing:empty").length;
+        const atLoad = undrawn();
+        dispatchEvent(new Event("beforeprint"));
+        window.undrawn = [atLoad, undrawn()];
+    })"""
+    with browse(file) as report:
+        report.page.add_init_script(watch)
+        report.page.reload()
+        at_load, in_print = report.page.wait_for_function("() => window.undrawn").json_value()
+        assert in_print == 0 <= at_load < report.page.locator(".drawing").count()
 
 
 def test_of_very_many_labels_the_longest_are_kept():

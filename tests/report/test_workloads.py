@@ -27,9 +27,9 @@ SIX_VIEWS = (
     "Share of calls",
     "Size and count by collective",
     "Size and count by group",
-    "CDF of sizes",
+    "CDF of message sizes",
     "Timeline of compute and communication",
-    "Compute and communication in a step",
+    "Overall split",
 )
 TINY = ["--num_layers", 4, "--hidden_size", 64, "--seq_length", 32, "--vocab_size", 512]
 PIPELINE = [*TINY, "--world_size", 8, "--tp", 2, "--pp", 2, "--global_batch", 8]
@@ -92,7 +92,7 @@ def test_the_counts_are_those_of_the_csv(shared_data, name, step):
     for word, key in (("collective", "op"), ("group", "group")):
         counts = Counter((row[key], row["size"]) for row in rows)
         assert cards.points(f"Size and count by {word}") == counts
-    for (op, size), share in cards.points("CDF of sizes").items():
+    for (op, size), share in cards.points("CDF").items():
         assert share == np.mean([row["size"] <= size for row in rows if row["op"] == op])
     in_all = [row.cells[-2] for row in cards["Collectives"].rows if row.depth == 0]
     assert sum(in_all) == sum(len(own) for own, _ in steps)
@@ -101,7 +101,7 @@ def test_the_counts_are_those_of_the_csv(shared_data, name, step):
 def test_a_real_run_has_the_times_of_its_csv(shared_data):
     file = shared_data / "aicb" / "A100_example.csv"
     (rows, end), cards = steps_of_csv(file)[-2], Cards(file)
-    split = cards.slices("Compute and communication")
+    split = cards.slices("Overall split")
     assert sum(split.values()) == pytest.approx(float(end["_elapsed_time"]) * 1e6)
     for group in ("dp", "tp", "ep"):
         taken_ms = sum(float(row["_elapsed_time"]) for row in rows if row["group"] == group)
@@ -141,13 +141,37 @@ def test_a_generated_workload_is_drawn_by_layer_and_as_predict_has_it(cli, out, 
     assert len(timeline.spans.start_ns) == len(events)
     predicted = cli(*shlex.split(cards.section.remarks[1].command)[1:], "--json")
     step_ns = json.loads(predicted.stdout)["step_s"] * 1e9
-    assert sum(cards.slices("Compute and comm").values()) == pytest.approx(step_ns, rel=1e-3)
+    assert sum(cards.slices("Overall split").values()) == pytest.approx(step_ns, rel=1e-3)
 
     with browse(out / "report.html") as report:
         report.row("What each layer", "decoder.layers.1").click()
         assert report.selected() == "decoder.layers.1"
         assert report.lit("Bytes by layer") == 1
         assert report.lit("Timeline") == len({row["path"] for row in in_layer})
+
+
+def test_a_replaced_run_takes_its_page_with_it_but_not_the_users(cli, out):
+    generate, page = ["comm", "generate", *PIPELINE, "-o", out, "--force"], out / "report.html"
+    cli(*generate, "--enable_visual")
+    cli(*generate)
+    assert not page.exists()
+    page.write_text("mine")
+    cli(*generate)
+    assert page.read_text() == "mine"
+
+
+def test_a_rank_that_was_stopped_as_it_wrote_its_table_is_read_from_its_journal(
+    tmp_path, monkeypatch
+):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    whole, cut = (shutil.copytree(SAMPLES / "hung-v1", tmp_path / name) for name in "ab")
+    with monkeypatch.context() as patch:
+        patch.setattr("opscope.store.workloads.event_batch", stop)
+        with pytest.raises(KeyboardInterrupt):
+            opscope.load_run(cut)
+    assert rows_of(cut) == rows_of(whole) != []
 
 
 def test_a_replay_has_the_bandwidths_that_it_printed(tmp_path, out):

@@ -29,6 +29,7 @@ def report(
     from opscope.api.reports.pairs import with_diffs_suggested
     from opscope.api.reports.sources import section_of_path
     from opscope.api.reports.writing import write_page
+    from opscope.api.runs import kind_of
     from opscope.api.written_files import check_replaceable
     from opscope.report.progress import progress_bar
     from opscope.store.naming import unused_folder
@@ -36,8 +37,7 @@ def report(
     with answering(as_json) as answer:
         file = out or unused_folder("report", sources[0].name) / "report.html"
         check_replaceable(file, force)
-        if file.exists() and any(s.exists() and file.samefile(s) for s in sources):
-            raise InputError(f"-o {file}: that is one of the sources; choose another name")
+        _check_name(file, sources)
         with progress_bar() as progress:
             sections = []
             for index, source in enumerate(sources):
@@ -46,7 +46,8 @@ def report(
             sections = with_diffs_suggested(sources, sections)
             progress(len(sources) / (len(sources) + 1), "Drawing")
             size_bytes = write_page(sections, file)
-        shown = [{"kind": section.kind, "title": section.title} for section in sections]
+        pairs = zip(sources, sections, strict=True)
+        shown = [{"kind": kind_of(source), "title": section.title} for source, section in pairs]
         lines = [
             f"Wrote {file} ({size_text(size_bytes)}), which works offline:",
             *(f"  {section.kind}: {section.title}" for section in sections),
@@ -54,3 +55,13 @@ def report(
         ]
         data = {"file": file, "size_bytes": size_bytes, "sections": shown}
         answer.give(data, map(printable, lines))
+
+
+def _check_name(file: Path, sources: list[Path]) -> None:
+    if file.exists() and any(source.exists() and file.samefile(source) for source in sources):
+        raise InputError(f"-o {file}: that is one of the sources; choose another name")
+    is_stream = file.is_symlink() or (file.exists() and not file.is_file())
+    if not is_stream and not file.name.lower().endswith((".html", ".htm", ".html.gz")):
+        raise InputError(
+            f"-o {file}: a browser would not show it as a page; name it {file.stem}.html"
+        )

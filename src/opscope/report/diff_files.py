@@ -43,7 +43,7 @@ def is_saved_diff(path: Path) -> bool:
 
 def read_answer(file: Path) -> dict[str, Any]:
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(file.read_bytes(), parse_int=_int64)
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{file}: cut off or damaged ({gist(error)}); {AGAIN}") from None
     if not isinstance(content, dict) or content.get("format") != _NAME:
@@ -56,6 +56,12 @@ def read_answer(file: Path) -> dict[str, Any]:
             f"{_VERSION}; upgrade opscope"
         )
     return content
+
+
+def _int64(digits: str) -> int:
+    if abs(number := int(digits)) >= 2**63:
+        raise ValueError("a whole number is too large")
+    return number
 
 
 def check_output(out: Out, force: bool) -> None:

@@ -20,7 +20,7 @@ from opscope.report.replays import render_failure
 from opscope.report.sections.comm.plans import plan_section
 from opscope.report.sections.comm.predictions import prediction_section
 from opscope.report.sections.comm.workloads import Workload, workload_section
-from opscope.report.sections.origin import origin_facts
+from opscope.report.sections.origin import notices_of, origin_facts
 from opscope.report.text import short_path
 from opscope.report.workloads import render_job
 from opscope.store.run import RunFolder
@@ -41,7 +41,7 @@ def section_of_workload(run: RunFolder) -> Section:
     if not rows:
         failures = [render_failure(replay.failure)] if replay and replay.failure else []
         remarks = [Remark(text, tone="warn") for text in ("It holds no events.", *failures)]
-        facts, notices = origin_facts(run.manifest), run.notices()
+        facts, notices = origin_facts(run.manifest), notices_of(run)
         return Section(kind="workload", title=path, facts=facts, remarks=remarks, notices=notices)
 
     rank, own = next(iter(rows.items()))
@@ -50,7 +50,7 @@ def section_of_workload(run: RunFolder) -> Section:
     workload = Workload(
         path,
         run.manifest,
-        run.notices(),
+        run.notices() if hang else notices_of(run),
         rank,
         held_ranks=len(run.ranks()),
         step_number=step_number,

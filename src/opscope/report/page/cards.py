@@ -5,7 +5,7 @@ Every string is text, and is escaped when it is drawn. A `name` is an op's print
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -53,6 +53,12 @@ class Table(_Card):
     columns: Sequence[Column]
     rows: Sequence[Row]
     is_wide: bool = True
+
+    def without_empty_columns(self) -> "Table":
+        places = range(len(self.columns))
+        kept = [n for n in places if not n or any(row.cells[n] is not None for row in self.rows)]
+        rows = [replace(row, cells=[row.cells[n] for n in kept]) for row in self.rows]
+        return replace(self, columns=[self.columns[n] for n in kept], rows=rows)
 
 
 @dataclass(frozen=True)
@@ -177,4 +183,5 @@ class Section:
     # Each a label and its value, as "Rounds" and "12".
     facts: Sequence[tuple[str, str]] = ()
     cards: Iterable[Card] = field(default_factory=tuple)
+    # What qualifies the answer. They stand below it, before the cards.
     notices: Sequence[str] = ()

@@ -66,31 +66,30 @@ def _cards(outcome: Outcome) -> Iterator[Card]:
 
 
 def _tree(outcome: Outcome, ops: list[Op]) -> Table:
-    errors = [key for key in _ERRORS if any(getattr(op.worst, key) is not None for op in ops)]
     rows = []
     for op in ops:
         place, depth, label = op.branch
         cells = [label, op.type, op.status, op.worst.tensor]
         tone: Tone | None = "bad" if op.is_finding else "warn" if op.status == "fault" else None
-        numbers = [*(getattr(op.worst, key) for key in errors), op.worst.round]
+        numbers = [*(getattr(op.worst, key) for key in _ERRORS), op.worst.round]
         rows.append(Row([*cells, *numbers], place.name, depth, tone))
-    note = "Each op's most suspect tensor, of any call and round. Errors are relative, in L2."
+    note = (
+        "Each op's most suspect tensor, of any call and round. Errors are relative, in L2: an op "
+        'makes its own error, and its inherited error is what it was "given".'
+    )
     if len(outcome.rows) < outcome.compared:
         note += (
             f" Aggregated: here and below, only the {len(outcome.rows):,} most suspect of "
             f"{outcome.compared:,} tensors count."
         )
     texts = [Column(title, "text") for title in ("type", "status", "tensor")]
-    columns = [Column("op", "name"), *texts, *map(_ERRORS.__getitem__, errors)]
-    return Table(
-        title="Model tree", note=note, columns=[*columns, Column("round", "count")], rows=rows
-    )
+    columns = [Column("op", "name"), *texts, *_ERRORS.values(), Column("round", "count")]
+    return Table(title="Model tree", note=note, columns=columns, rows=rows).without_empty_columns()
 
 
 def _ranked(outcome: Outcome) -> Table:
     ranked = [row for row in outcome.rows[:_RANKED_ROWS] if row.status != "same"]
-    known = (_ERRORS | _METRICS).items()
-    shown = {key: c for key, c in known if any(getattr(row, key) is not None for row in ranked)}
+    shown = _ERRORS | _METRICS
     rows = [
         Row(
             [row.name, row.tensor, row.status, *(getattr(row, key) for key in shown)],
@@ -100,7 +99,8 @@ def _ranked(outcome: Outcome) -> Table:
         for row in ranked
     ]
     texts = [Column("op", "name"), Column("tensor", "text"), Column("status", "text")]
-    return Table(title="The most suspect tensors", columns=[*texts, *shown.values()], rows=rows)
+    table = Table(title="The most suspect tensors", columns=[*texts, *shown.values()], rows=rows)
+    return table.without_empty_columns()
 
 
 def _unmatched(outcome: Outcome) -> Table:

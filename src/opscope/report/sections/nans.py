@@ -11,7 +11,7 @@ from opscope.report import text
 from opscope.report.nans import loading_code, render_origin, render_outcome, tensor_label
 from opscope.report.page.cards import Axis, Card, Chart, Column, Remark, Row, Series, Table
 from opscope.report.sections.grids import grid_of
-from opscope.report.sections.value_charts import of_phase
+from opscope.report.sections.value_charts import NOUNS, of_phase
 from opscope.values.nan.origin import Origin
 from opscope.values.nan.outcome import Outcome
 
@@ -43,7 +43,7 @@ def nan_cards(outcome: Outcome, peaks: pa.Table) -> Iterator[Card]:
         yield _tensors(outcome.origin)
     if outcome.origin and outcome.growth and len(outcome.growth_rounds) > 1:
         yield _growth(outcome, outcome.origin)
-    for phase, noun in (("forward", "Values"), ("backward", "Gradients")):
+    for phase, noun in NOUNS.items():
         if len(table := of_phase(peaks, phase)):
             grid = grid_of(table, pc.unique(table["path"]).to_pylist(), "round", "output_peak")
             note = "The most that any kernel of the layer wrote. Only some earlier rounds are kept."

@@ -27,8 +27,10 @@ def notices_of(store: RunFolder) -> list[str]:
 
 def _command(words: list[str]) -> str:
     """The interpreter's path, and that of our own script, tell the reader nothing."""
-    if words[1:3] == ["-m", "opscope"]:
-        return shell_line(*words[2:])
+    # torchrun adds the -u.
+    for start in (["-m", "opscope"], ["-u", "-m", "opscope"]):
+        if words[1 : len(start) + 1] == start:
+            return shell_line(*words[len(start) :])
     if len(words) > 1 and Path(words[1]).name == "opscope":
         return shell_line("opscope", *words[2:])
     return shell_line(Path(words[0]).name, *words[1:]) if words else ""

@@ -27,18 +27,13 @@ _COLUMNS = (
 
 
 def layer_table(part: SectionSummary, tree: Sequence[Branch]) -> Table:
-    """A column that is empty for all of the ops together is left out."""
-    kept = [n for n, cell in enumerate(_cells("all", part.ops)) if cell is not None]
-    rows = []
-    for (row, depth, _), label in zip(tree, _labels(tree), strict=True):
-        cells = _cells(label, row)
-        rows.append(Row([cells[n] for n in kept], row.name, depth))
+    labelled = zip(tree, _labels(tree), strict=True)
     return Table(
         title=f"Time by layer: {part.name}",
         note="Means per round, in the order of running, without opscope's own time.",
-        columns=[_COLUMNS[n] for n in kept],
-        rows=rows,
-    )
+        columns=_COLUMNS,
+        rows=[Row(_cells(label, row), row.name, depth) for (row, depth, _), label in labelled],
+    ).without_empty_columns()
 
 
 def _cells(label: str, row: summary.Row) -> list[Cell]:

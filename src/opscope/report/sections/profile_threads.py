@@ -35,8 +35,8 @@ def timeline(profile: Profile, main: Section) -> Timeline:
     drawn = [key for key in by_time if key in found.bounds_ns]
     typical = drawn[(len(drawn) - 1) // 2]
     note = (
-        f"It opens on round {typical[1]}, which took the median time. Gaps are time between ops, "
-        "opscope's own included."
+        f"A lane for each thread, with its work and its waits. It opens on round {typical[1]}, "
+        "which took the median time. Gaps are time between ops, opscope's own included."
     )
     if len(ranks) < len(every_rank):
         note += f" Only {len(ranks)} of {len(every_rank)} ranks are here."
@@ -95,6 +95,9 @@ def thread_bars(part: SectionSummary) -> Iterator[Chart]:
         "idle": [row.idle_ns for row in rows],
     }
     note = "Means per round, within ops. A thread is idle while an op runs without it."
+    times = {name: times_ns for name, times_ns in times.items() if any(times_ns)}
+    if len(times) == 1:  # A chart of one series has no legend.
+        note += f" All of this time is {next(iter(times))}."
     if len(rows) < len(part.by_thread):
         note += f" Only {len(rows)} of {len(part.by_thread):,} threads are here."
     yield Chart(
@@ -105,7 +108,6 @@ def thread_bars(part: SectionSummary) -> Iterator[Chart]:
         series=[
             Series(name, times_ns, threads, "bars", tone=_TONES.get(name))
             for name, times_ns in times.items()
-            if any(times_ns)
         ],
         is_stacked=True,
     )

@@ -71,7 +71,8 @@ def statistics_cards(table: pa.Table) -> Iterator[Card]:
         percents = grid(tensor, stat)
         shares = replace(percents, values=percents.values / 100)
         recipe = stat.replace(_UNDERFLOWS, "").strip("_").replace("__", ", ")
-        heat = shares.heat(f"Underflow of the {tensor}" + f" ({recipe})" * bool(recipe), _LOST)
+        title = f"Underflow of the {tensor}" + f" ({recipe})" * bool(recipe)
+        heat = shares.heat(title, _LOST, "A heat map by layer and step.")
         yield replace(heat, ends=_LOST_ENDS)
     for kind in charts:
         yield _over_steps(grid(*kind), [s for s in series if (s.tensor, s.stat) == kind])
@@ -85,20 +86,19 @@ def _table(series: Sequence[Series], undrawn: int) -> Table:
     by_layer: dict[str, list[Series]] = {}
     for each in series:
         by_layer.setdefault(path_name(each.path), []).append(each)
-    is_any_broken = any(each.first_non_finite_step is not None for each in series)
-    columns = _COLUMNS if is_any_broken else _COLUMNS[:-1]
     rows = []
     for name, logged in by_layer.items():
         lead = max(logged, key=_urgency)
         for s in [lead, *(other for other in logged if other is not lead)]:
             label = name + ("" if s.rank is None else f"@rank={s.rank}")
             numbers = s.steps, s.first, s.last, s.min, s.max, s.first_non_finite_step
-            cells = [label, s.tensor, s.stat, *numbers][: len(columns)]
+            cells = [label, s.tensor, s.stat, *numbers]
             tone: Tone | None = None if s.first_non_finite_step is None else "warn"
             rows.append(Row(cells, name, int(s is not lead), tone))
     note = "Each layer shows its most telling statistic, and opens into any others."
     note += f" {undrawn:,} kinds of statistic have no chart." if undrawn else ""
-    return Table(title="Statistics by layer", note=note, columns=columns, rows=rows)
+    table = Table(title="Statistics by layer", note=note, columns=_COLUMNS, rows=rows)
+    return table.without_empty_columns()
 
 
 def _urgency(series: Series) -> tuple[bool, float, int]:

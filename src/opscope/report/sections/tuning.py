@@ -41,6 +41,7 @@ def tuning_section(outcome: Outcome) -> Section:
     is_doubted = outcome.evidence.verdict == "contradicted"
     sizes = map(size_text, (outcome.fp32_bytes, outcome.tuned_bytes))
     times = " → ".join(map(duration_text, (speed.before_ns, speed.after_ns)))
+    score = "Score" if outcome.metric == "score" else f"Score ({outcome.metric})"
     return Section(
         kind="tuning",
         title=outcome.name,
@@ -50,7 +51,7 @@ def tuning_section(outcome: Outcome) -> Section:
         ],
         facts=[
             ("Model", f"{outcome.name}, on {outcome.data}"),
-            (f"Score ({outcome.metric})", f"{number(overall.baseline)} → {number(overall.score)}"),
+            (score, f"{number(overall.baseline)} → {number(overall.score)}"),
             ("Time", f"{times} for {text.what_was_timed(speed)}"),
             ("Size", " → ".join(sizes)),
         ],
@@ -91,15 +92,13 @@ def _plan(ops: Sequence[TunedOp]) -> Table:
         what = path_name(op.path), op.kind, label_of(op.choice), op.backend
         return [*what, op.parameters, op.error, op.fp32_time_ns, op.time_ns, op.reason]
 
-    rows = list(map(cells, ops))
     # A plan that was given has no errors or times.
-    kept = [n for n in range(len(_PLAN_COLUMNS)) if any(row[n] is not None for row in rows)]
     return Table(
         title="The chosen plan",
         note="As it was tuned; later edits of plan.yaml are not here.",
-        columns=[_PLAN_COLUMNS[n] for n in kept],
-        rows=[Row([row[n] for n in kept], str(row[0])) for row in rows],
-    )
+        columns=_PLAN_COLUMNS,
+        rows=[Row(cells(op), path_name(op.path)) for op in ops],
+    ).without_empty_columns()
 
 
 def _kinds(table: OpTable) -> Chart:

@@ -12,7 +12,7 @@ from opscope.report.sections.grids import grid_of, spans_decades
 from opscope.values.digest import Digest
 
 _MOST_LAYERS = 1000
-_NOUNS = {"forward": "Values", "backward": "Gradients"}
+NOUNS = {"forward": "Values", "backward": "Gradients"}
 _TENSORS = {
     "forward": "each layer's first output",
     "backward": "the gradient of each layer's first output",
@@ -21,7 +21,7 @@ _PEAK = "largest magnitude"
 
 
 def value_charts(digest: Digest) -> Iterator[Card]:
-    tables = {phase: of_phase(digest.history, phase) for phase in _NOUNS}
+    tables = {phase: of_phase(digest.history, phase) for phase in NOUNS}
     tables = {phase: table for phase, table in tables.items() if pc.count(table["peak"]).as_py()}
     for phase, table in tables.items():
         if pc.count_distinct(table["path"]).as_py() > 1:
@@ -34,7 +34,7 @@ def value_charts(digest: Digest) -> Iterator[Card]:
             if pc.count_distinct(table[along]).as_py() > 1:
                 grid = grid_of(table, digest.layers, along, "peak")
                 colour = Axis(_PEAK, is_log=spans_decades(grid.values))
-                title = f"{_NOUNS[phase]} by layer and {along}"
+                title = f"{NOUNS[phase]} by layer and {along}"
                 yield grid.heat(title, colour, "A gap was not recorded, or has no finite value.")
 
 
@@ -61,7 +61,7 @@ def _by_depth(phase: str, table: pa.Table, layers: Sequence[str]) -> Chart:
         series.append(Series("NaN or +Inf", [*marks], [*marks.values()], "star", names=[*marks]))
     is_log = spans_decades(np.array([value or None for value in peaks + rms], float))
     return Chart(
-        title=f"{_NOUNS[phase]} by depth",
+        title=f"{NOUNS[phase]} by depth",
         note=note,
         x=Axis("", "name"),
         y=Axis(is_log=is_log),
@@ -79,7 +79,7 @@ def _by_round(phase: str, table: pa.Table, layers: Sequence[str]) -> Chart:
             Series("first NaN or +Inf", [at], [sizes.max(initial=0)], "star", names=[name])
         )
     return Chart(
-        title=f"{_NOUNS[phase]} by round",
+        title=f"{NOUNS[phase]} by round",
         note=f"A line for each layer: the greatest RMS of any call and rank. {said}".strip(),
         x=Axis("round", "count"),
         y=Axis("RMS", is_log=spans_decades(sizes)),

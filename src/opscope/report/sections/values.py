@@ -66,7 +66,7 @@ def _growth(digest: Digest, run: str) -> Iterator[Remark]:
 
 def _outlier(digest: Digest, run: str) -> Iterator[Remark]:
     outputs = of_phase(digest.history, "forward")
-    if peak := pc.max(outputs["peak"]).as_py():
+    if digest.layers != [""] and (peak := pc.max(outputs["peak"]).as_py()):
         (row,) = outputs.filter(pc.equal(outputs["peak"], peak))[:1].to_pylist()
         name = path_name(row["path"])
         times = f", {peak / row['rms']:,.1f}x that output's RMS" if row["rms"] else ""

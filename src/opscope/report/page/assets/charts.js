@@ -14,7 +14,9 @@ const UNITS = {
 const DIMMED = 0.18;
 const HEIGHT = 340;
 const MOST_TICKS = 40;
+const MOST_TICK_LINES = 4;
 const LEGEND_LETTERS = 26;
+const LETTER_WIDTH = 7;
 
 // plotly reads a few HTML tags in every label.
 function inert(text) {
@@ -37,6 +39,7 @@ function axisOf(axis, values, letter) {
     title: { text: inert(axis.title), standoff: 8 },
     automargin: true,
     ticklabelstandoff: 4,
+    minorloglabels: "complete",
     gridcolor: theme.line,
     zerolinecolor: theme.line,
   };
@@ -51,8 +54,10 @@ function axisOf(axis, values, letter) {
   if (axis.unit === "number" && smallestTick > 0 && smallestTick < 1e-3) {
     Object.assign(layout, { tickformat: axis.is_log ? ".3~e" : "", exponentformat: "e" });
   }
-  if (axis.is_log) layout.dtick = decades > 2.5 ? Math.ceil(decades / 8) : decades > 0.7 ? "D2" : undefined;
+  // plotly gives a lone value a decade on each side or, on a linear axis, ticks that all read alike.
+  if (axis.is_log) layout.dtick = decades > 2.5 ? Math.ceil(decades / 8) : decades > 0.7 || !decades ? "D2" : undefined;
   else if (axis.unit === "count" && new Set(values).size <= 10) layout.tickvals = [...new Set(values)];
+  else if (!decades && values.every((value) => value === null || value > 0)) layout.range = [0, 2 * scaled([most], axis.unit)[0]];
   const title = axis.title ? `${inert(axis.title).replaceAll("%", "&#37;")}: ` : "";
   return { layout, place: (part) => scaled(part, axis.unit), hover: title + hoverOf(letter, axis.unit) };
 }
@@ -75,6 +80,27 @@ function categoryAxis(layout, labels, letter) {
   return { layout, place: (part) => part.map((label) => places.get(label)), count: labels.length };
 }
 
+// plotly would turn every layer's number on its side for the sake of a few words, such as "embed".
+// Here the numbers keep the first line, and each word takes the first line below that has room.
+function uprightTicks(ticktext, pixelsPerTick) {
+  const isNumber = (text) => /^\d+$/.test(text);
+  const numbers = ticktext.filter(isNumber);
+  if (numbers.length < 2) return {};
+  const widthOf = (text) => (LETTER_WIDTH * text.length + 4) / pixelsPerTick;
+  const every = Math.ceil(Math.max(...numbers.map(widthOf)));
+  const lineEnds = [];
+  let counted = 0;
+  const texts = ticktext.map((text, at) => {
+    if (isNumber(text)) return counted++ % every ? "" : text;
+    const half = widthOf(text) / 2;
+    if (half <= 0.5) return text;
+    const line = [...lineEnds, -Infinity].findIndex((end) => end <= at - half);
+    lineEnds[line] = at + half;
+    return " <br>".repeat(line + 1) + text;
+  });
+  return lineEnds.length > MOST_TICK_LINES ? {} : { ticktext: texts, tickangle: 0 };
+}
+
 // Drops the leading parts of a path while they say nothing, and cuts what is still long.
 function shortened(labels) {
   let short = labels;
@@ -94,7 +120,7 @@ function heightFor(rows) {
 
 // A legend that wraps has columns as wide as its longest entry, and takes its room from the plot.
 function legendHeight(labels, width) {
-  const widths = labels.map((label) => 45 + 7 * label.length);
+  const widths = labels.map((label) => 45 + LETTER_WIDTH * label.length);
   if (widths.reduce((a, b) => a + b, 0) < width) return 0;
   const columns = Math.max(1, Math.floor(width / Math.max(...widths)));
   return 20 * (Math.ceil(labels.length / columns) - 1);
@@ -111,6 +137,7 @@ function chartFigure(card, lit, width) {
   const entries = labels.length > 3 && new Set(short).size === labels.length ? short : labels;
   const hasLegend = labels.length > 1 && labels.length <= 12;
   const [x, y] = ["x", "y"].map((letter) => axisOf(card[letter], card.series.flatMap((series) => series[letter]), letter));
+  if (x.count) Object.assign(x.layout, uprightTicks(x.layout.ticktext, (width - 100) / x.layout.ticktext.length));
   const usualTones = { guide: "faint", star: "bad" };
   const colours = coloursOf(card.series.map((series) => series.tone ?? usualTones[series.mark]));
   const largest = card.series.flatMap((series) => series.sizes ?? []).reduce((a, b) => Math.max(a, b), 0);

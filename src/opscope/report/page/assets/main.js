@@ -103,7 +103,9 @@ function start() {
     }
     // The head is never in view, so this comes last.
     drawSoon(document.head, () => (document.body.dataset.ready = ""));
+    drawUntil(EAGER_MS);
   });
+  addEventListener("beforeprint", () => drawUntil(Infinity));
 }
 
 start();

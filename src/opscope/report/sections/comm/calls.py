@@ -65,9 +65,14 @@ def call_charts(step: Traffic) -> Iterator[Card]:
     ops = largest_first(step.by("op"))
     labels = [f"{each.event.op} ({each.calls:,})" for each in ops]
     calls = [each.calls for each in ops]
-    yield Pie(title="Share of calls", labels=labels, values=calls, unit="count")
+    yield Pie(title="Share of calls, by collective", labels=labels, values=calls, unit="count")
     labels = [f"{each.event.op} ({size_text(each.bytes)})" for each in ops]
-    yield Pie(title="Share of bytes", labels=labels, values=[e.bytes for e in ops], unit="bytes")
+    yield Pie(
+        title="Share of bytes, by collective",
+        labels=labels,
+        values=[e.bytes for e in ops],
+        unit="bytes",
+    )
     for column, word in _TITLES.items():
         parts = _by_size(step, column)
         most = max(each.calls for sums in parts.values() for each in sums)
@@ -82,7 +87,7 @@ def call_charts(step: Traffic) -> Iterator[Card]:
         # A group's collectives differ in their bandwidth, so each keeps its own points.
         parts = _by_size(step, column, "op")
         yield Chart(
-            title=f"Bus bandwidth by {word} (measured)",
+            title=f"Bus bandwidth by {word} (busbw, measured)",
             x=_SIZE,
             y=Axis("busbw", "bytes/s"),
             series=[_bandwidths(*part) for part in parts.items()],
@@ -90,7 +95,7 @@ def call_charts(step: Traffic) -> Iterator[Card]:
         )
     parts = _by_size(step, "op")
     yield Chart(
-        title="CDF of sizes",
+        title="CDF of message sizes",
         x=_SIZE,
         y=Axis("calls of that size or less", "share"),
         series=[_cumulative(*part) for part in parts.items()],

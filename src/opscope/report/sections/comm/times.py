@@ -28,7 +28,9 @@ def split_pie(timing: Timing, split: Split, note: str) -> Pie:
     parts = {"compute": split.compute_ns, "compute beside communication": split.overlapped_ns}
     parts |= {f"exposed {group} communication": ns for group, ns in split.exposed_ns.items()}
     parts[timing.idle] = split.idle_ns
-    return time_pie(f"Compute and communication in a step ({numbers_of(timing)})", parts, note)
+    return time_pie(
+        f"Overall split of a step: compute and communication ({numbers_of(timing)})", parts, note
+    )
 
 
 def time_pie(title: str, parts_ns: dict[str, float], note: str) -> Pie:
