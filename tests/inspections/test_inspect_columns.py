@@ -112,6 +112,13 @@ def test_nan_comes_first_and_sinks_nothing(out):
     assert "a layer whose values are not finite has no INT8 or FP8 error" in found.notices
 
 
+def test_a_layer_of_nan_is_not_said_to_be_missing(out):
+    model = nn.Linear(2, 2)
+    model.weight.data[0] = math.nan
+    found = by_topic(opscope.inspect(model, torch.ones(2), out))
+    assert found["int8"].text.startswith("No linear layer has finite values")
+
+
 def test_nan_from_the_code_between_the_layers_is_not_blamed_on_a_layer(out):
     class Logarithm(nn.Sequential):
         def forward(self, x):
@@ -163,6 +170,14 @@ def test_int8_shortens_no_wait(out, spend, monkeypatch):
     model.blocks[1].up.cost = 1000
     block = opscope.inspect(model, TOKENS, out).layers[2]
     assert (block.duration_ns, block.wait_ns, block.int8_saved_ns) == (1000, 900, 50)
+
+
+def test_no_kernel_outlasts_its_module(out, spend, monkeypatch):
+    kernels = KernelTimes({("blocks.1.up", "aten.addmm"): Spent(400)})
+    monkeypatch.setattr(reading, "kernel_times", lambda *_: kernels)
+    model = toy()
+    model.blocks[1].up.cost, model.blocks[1].down.cost = 100, 900
+    assert by_name(opscope.inspect(model, TOKENS, out))["blocks.1.up/aten.addmm"].duration_ns == 100
 
 
 def test_a_slow_block_is_named_among_many(out, spend):

@@ -120,6 +120,19 @@ signal.default_int_handler(signal.SIGINT, None)
     assert first["name"] == "1"
 
 
+def test_a_killed_script_says_what_was_not_seen(cli, tmp_path):
+    (tmp_path / "serve.py").write_text("""
+import os, torch
+model = torch.nn.Linear(2, 2)
+for _ in range(80):
+    model(torch.ones(2))
+os._exit(9)
+""")
+    done = cli("inspect", "serve.py", code=9)
+    assert "No NaN or Inf in the rounds that were read." in done.stdout
+    assert "the program ended before a call could be repeated" in done.stderr
+
+
 def test_a_call_that_cannot_be_repeated_keeps_its_values_and_the_exit_code(cli, tmp_path):
     (tmp_path / "serve.py").write_text("""
 import sys, threading, torch

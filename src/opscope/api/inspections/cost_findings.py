@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from opscope.api.inspections.advice import Advice
 from opscope.api.inspections.kernel_times import KernelTimes
 from opscope.api.inspections.rows import Evidence
-from opscope.api.inspections.stored import Study, Traffic
+from opscope.api.inspections.stored import Emulation, Study, Traffic
 from opscope.messages import counted, size_text
 from opscope.ops.identity import path_name
 from opscope.report.inspection import Finding, Row, percent, spoken, times, walk
@@ -134,13 +134,11 @@ def int8_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> F
     timed = evidence.study.int8_times_ns
     gains = [r.int8_saved_ns for _, r in walk(layers) if r.kernel is None and r.path in timed]
     gains_ns = [gain for gain in gains if gain is not None]
+    is_tuned = any(unit.hidden_format for unit in evidence.digest.units.values())
     if not total_ns or not gains_ns:
         if "int8" not in evidence.study.stage_seconds or found.errors["int8"]:
             return None
-        text = (
-            "opscope's INT8 covers float linear layers and convolutions, and none was seen to run."
-        )
-        return Finding("int8", text, advice.show("--depth", "kernel"))
+        return Finding("int8", _why_no_int8(found, is_tuned), advice.show("--depth", "kernel"))
     saved_ns, slower = min(sum(gains_ns), total_ns), sum(gain < 0 for gain in gains_ns)
     error = found.output_errors.get("int8")
     harm = "" if error is None else f", and put the output off by {percent(error)}"
@@ -164,10 +162,17 @@ def int8_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> F
         text += f" It would hurt {spoken(name)} most, by {percent(errors[worst])}."
     text += " The saving is rough, as the cores were shared." * evidence.study.was_busy
     # A model cannot be tuned twice.
-    is_tuned = any(unit.hidden_format for unit in evidence.digest.units.values())
     can_try = evidence.can_judge("int8") and not is_tuned
     command = advice.try_int8() if can_try else advice.show("--depth", "module")
     return Finding("int8", text, command, name)
+
+
+def _why_no_int8(found: Emulation, is_tuned: bool) -> str:
+    if found.linears:
+        return "No linear layer has finite values, so INT8 and FP8 cannot be judged."
+    if is_tuned:
+        return "The model is quantised already, so INT8 has no more to save."
+    return "opscope's INT8 covers float linear layers and convolutions, and none was seen to run."
 
 
 def traffic_finding(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from opscope.api.inspections.reading import read_inspection
+from opscope.api.inspections.reading import CUT_SHORT, read_inspection
 from opscope.api.inspections.reporting import section_with_origin
 from opscope.api.inspections.stored import Origin, read_stored, save_origin
 from opscope.api.inspections.value_findings import outliers_of
@@ -30,6 +30,8 @@ def finish(folder: Path, origin: Origin) -> Inspection:
     save_origin(folder, origin)
     store = RunFolder(folder)
     inspection = read_inspection(store)
+    if CUT_SHORT in inspection.notices:
+        say(CUT_SHORT)
     if not current_launch().rank:
         try:
             _suggest_rules(store)

@@ -7,7 +7,7 @@ from opscope.api.inspections import cost_findings, value_findings
 from opscope.api.inspections.advice import Advice
 from opscope.api.inspections.kernel_times import KernelTimes, kernel_times
 from opscope.api.inspections.rows import Evidence, layer_rows
-from opscope.api.inspections.stored import read_stored
+from opscope.api.inspections.stored import KEY, read_stored
 from opscope.errors import InputError
 from opscope.report.inspection import NUMBERS, Finding, Inspection, Row
 from opscope.report.sections.origin import notices_of
@@ -17,6 +17,7 @@ from opscope.timing.module_times import module_times
 from opscope.values.digest import digest_of
 
 _MOST_FINDINGS = 5
+CUT_SHORT = "there are only values and times, as the program ended before a call could be repeated"
 
 
 def read_inspection(store: RunFolder) -> Inspection:
@@ -35,6 +36,8 @@ def read_inspection(store: RunFolder) -> Inspection:
     modules = module_times(store, rank, study.calls_ns, digest.layers, typical)
     evidence = Evidence(digest, modules, kernels, study)
     layers, traffic = layer_rows(evidence), study.traffic
+    if layers and not any(KEY in store.rank_record(each) for each in store.ranks()):
+        notices.append(CUT_SHORT)
     return Inspection(
         folder=store.folder,
         title=origin.title,

@@ -24,6 +24,11 @@ class Evidence:
     kernels: KernelTimes
     study: Study
 
+    def skips_rounds(self) -> bool:
+        """A program that was killed has left no count of those, only the gaps."""
+        read = self.digest.history["round"].unique().to_pylist()
+        return self.study.unread_rounds > 0 or max(read, default=-1) >= len(read)
+
     def can_judge(self, format: str) -> bool:
         """Say whether the root was called and gave finite floats, as `tune` and a ranking need."""
         was_called = any((slot.path, slot.kernel) == ("", None) for slot in self.digest.slots)
@@ -54,7 +59,7 @@ class _Joiner:
     def layers(self) -> list[Row]:
         # A script's other models, such as its loss, follow the one that has bare paths.
         paths = sorted(self._children[None], key=lambda path: not _is_main(self._units[path]))
-        layers = [self._module(path, self._fit(path)) for path in paths]
+        layers = [self._module(path, 1) for path in paths]
         return [*layers, *self._own_code(layers)]
 
     def _own_code(self, layers: list[Row]) -> list[Row]:
@@ -94,9 +99,9 @@ class _Joiner:
         parts = [by_place[place] for place in places if place in by_place]
         return Spent(*(sum(getattr(part, name) for part in parts) for name in vars(Spent())))
 
-    def _fit(self, layer: str) -> float:
-        """Kernels are timed in other calls than modules, and must not outgrow their layer."""
-        on_the_clock, in_kernels = self._time_of(layer), self._spent_in(self._inside(layer)).time_ns
+    def _fit(self, path: str) -> float:
+        """Kernels are timed in other calls than modules, and must not outgrow their module."""
+        on_the_clock, in_kernels = self._time_of(path), self._spent_in(self._inside(path)).time_ns
         return min(on_the_clock / in_kernels, 1) if on_the_clock and in_kernels else 1
 
     def _time_of(self, path: str) -> float | None:
@@ -132,6 +137,7 @@ class _Joiner:
         return sent
 
     def _module(self, path: str, fit: float) -> Row:
+        fit = min(fit, self._fit(path))
         modules = [self._module(child, fit) for child in self._children[path]]
         kernels = [self._kernel(path, kernel, fit) for kernel in self._kernels[path]]
         found, unit = self._study.emulation, self._units[path]

@@ -60,6 +60,8 @@ class Session:
         from opscope.tuning.clock import is_busy, one_thread
 
         notice, study = self.recording.notice, self._study
+        if count := self.watcher.passed_over:
+            notice(f"values were not read in {count:,} of the later rounds, to save time")
         compiled = (unit.module() for unit in self._roots.units() if unit.compiled)
         if subject.is_compiled or any(
             not isinstance(module, torch.jit.ScriptModule) for module in compiled
@@ -123,6 +125,7 @@ class Session:
         self._save()
 
     def _save(self) -> None:
+        self._study.unread_rounds = self.watcher.passed_over
         self.recording.writer().update_record(**{KEY: asdict(self._study)})
 
 
@@ -155,10 +158,6 @@ class ProgramSession(Session):
 
     def _study_again(self, capture: Capture, stages: Stages) -> None:
         self.watcher.also = lambda _: None
-        if count := self.watcher.passed_over:
-            self.recording.notice(f"values were not read in {count:,} of the later rounds")
-            self._study.unread_rounds = count
-            self._save()
         for tree in self._roots.trees:
             if tree.prefix and any(unit.children for unit in tree.root.walk()):
                 self.recording.notice(
@@ -172,6 +171,7 @@ class ProgramSession(Session):
             self.recording.notice(
                 f"there are only values and times, as the call cannot be repeated: {gist(error)}"
             )
+            self._save()
             self.predict(capture.model, stages)
         else:
             self.study(subject, stages)
@@ -179,7 +179,7 @@ class ProgramSession(Session):
     def _read_again(self, subject: Subject) -> None:
         self.watcher.next_settings = [KERNELS]
         self._run_as_round(subject)
-        if self._study.unread_rounds:
+        if self.watcher.passed_over:
             spoilt = [slot for slot in self._slots() if slot.strays and slot.role == "output"]
             # The weights went bad after the last round that was read.
             if spoilt and all(slot.kernel for slot in spoilt):

@@ -37,7 +37,7 @@ def nan_finding(evidence: Evidence, advice: Advice) -> Finding | None:
     is_given = any(slot.strays for slot in given)
     where, read = spoken(path_name(path)), pc.unique(history["round"]).to_pylist()
     last_clean = max((number for number in read if number < round), default=round - 1)
-    if evidence.study.unread_rounds and last_clean < round - 1:
+    if evidence.skips_rounds() and last_clean < round - 1:
         text = (
             f"{what} begins after round {last_clean:,}, among rounds that were not all read, and "
             f"is then first seen in {where}"
@@ -103,7 +103,7 @@ def range_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> 
     largest = max(read, key=peak)
     is_masked = any(layer.inf_count for layer in layers)
     text = "No NaN, and no Inf but a mask's" if is_masked else "No NaN or Inf"
-    text += " in the rounds that were read" if evidence.study.unread_rounds else ""
+    text += " in the rounds that were read" if evidence.skips_rounds() else ""
     if (ratios := evidence.study.emulation.outlier_ratios) and max(ratios.values()) < _OUTLIER:
         text += f", and no activation above {math.ceil(max(ratios.values()))}x its median"
     text += f". The largest output of a layer is {bound(peak(largest))}, in {spoken(largest.name)}."
