@@ -352,7 +352,11 @@ def test_only_force_replaces_a_page(out):
     (out / "report.html").write_text("mine")
     with pytest.raises(opscope.InputError, match="exists already"):
         opscope.inspect(toy(), TOKENS, out)
-    for depth in (2, 1):
-        opscope.inspect(toy(depth=depth), TOKENS, out, force=True)
+    opscope.inspect(toy(depth=2), TOKENS, out, force=True)
+    notes = [out / "profile/notes.txt", out / "profile/spans/notes.txt"]
+    for file in notes:
+        file.write_text("mine")
+    opscope.inspect(toy(depth=1), TOKENS, out, force=True)
+    assert [file.read_text() for file in notes] == ["mine", "mine"]
     assert "blocks.1" not in (out / "report.html").read_text()
     assert "blocks.1.up" not in opscope.load_run(out / "profile").table("spans")["path"].to_pylist()

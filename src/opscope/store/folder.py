@@ -174,13 +174,30 @@ def _is_our_page(file: Path) -> bool:
 
 def _remove_ours(entry: Path) -> None:
     """Whatever the user has put among a run's tables stays."""
-    is_shared = entry.name not in (*_FOREIGN, PROFILE) and entry.is_dir() and not entry.is_symlink()
+    is_shared = entry.name not in _FOREIGN and entry.is_dir() and not entry.is_symlink()
+    if is_shared and entry.name == PROFILE:
+        _remove_inner_run(entry)
+        return
     ours = [f for f in entry.iterdir() if _OUR_FILES.match(f.name)] if is_shared else [entry]
     for file in ours:
         if file.is_dir() and not file.is_symlink():
             shutil.rmtree(file)
         else:
             file.unlink()
+
+
+def _remove_inner_run(folder: Path) -> None:
+    entries = [folder / name for name in _RUN_ENTRIES if name != MANIFEST]
+    for entry in filter(os.path.lexists, entries):
+        _remove_ours(entry)
+        with contextlib.suppress(OSError):
+            entry.rmdir()
+    # A table's folder that the user's files keep must still be known as a run's.
+    if not any(map(os.path.lexists, entries)):
+        for name in (MANIFEST, ".lock"):
+            (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def _launch_folder(kind: str, label: str, launch: Launch) -> Path:
