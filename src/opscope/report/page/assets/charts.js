@@ -57,7 +57,7 @@ function axisOf(axis, values, letter) {
   // plotly gives a lone value a decade on each side or, on a linear axis, ticks that all read alike.
   if (axis.is_log) layout.dtick = decades > 2.5 ? Math.ceil(decades / 8) : decades > 0.7 || !decades ? "D2" : undefined;
   else if (axis.unit === "count" && new Set(values).size <= 10) layout.tickvals = [...new Set(values)];
-  else if (!decades && values.every((value) => value === null || value > 0)) layout.range = [0, 2 * scaled([most], axis.unit)[0]];
+  else if (!decades) layout.rangemode = "tozero";
   const title = axis.title ? `${inert(axis.title).replaceAll("%", "&#37;")}: ` : "";
   return { layout, place: (part) => scaled(part, axis.unit), hover: title + hoverOf(letter, axis.unit) };
 }

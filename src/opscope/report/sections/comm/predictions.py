@@ -58,7 +58,7 @@ def _cards(data: Data, tracks: Mapping[int, Track]) -> Iterator[Card]:
         has_stages = data.get("pipeline_model_parallel", 1) > 1
         idle = "bubble" if has_stages else "waiting"
         yield schedule(tracks, has_stages, idle, _schedule_note(data, tracks))
-    yield time_pie("Compute and communication in a step (predicted)", parts_ns, whose)
+    yield time_pie("Overall split of a step (predicted)", parts_ns, whose)
     if data["memory"]:
         yield memory_chart(data)
 
