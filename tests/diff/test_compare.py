@@ -385,3 +385,10 @@ def test_a_cache_in_a_module_is_put_back():
     model = Remembering()
     assert_rounding(opscope.compare(model, twin(model, torch.bfloat16), torch.randn(4, 8)))
     assert (model.past, model.steps) == ([], 0)
+
+
+def test_inputs_that_are_part_of_a_graph_are_not_written_to():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(2, 2))
+    hidden = torch.tensor([[-1.0, 1.0]], requires_grad=True) * 2
+    assert opscope.compare(model, twin(model), hidden).verdict == "identical"
+    assert hidden.tolist() == [[-2.0, 2.0]]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
 
 from opscope.errors import InputError
 
@@ -30,11 +31,33 @@ def as_arguments(inputs: Inputs) -> Arguments:
     )
 
 
-def spare_copy(arguments: Arguments) -> Arguments | None:
+class _Detaching(TorchFunctionMode):
+    """Reaches every tensor that `deepcopy` does, as in a KV cache."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def copied(arguments: Arguments) -> Arguments:
+    """Copy arguments, which a call may write to, even if they are part of a graph."""
     try:
-        return copy.deepcopy(arguments)
-    except (RuntimeError, TypeError):  # Part of a graph, say.
-        return None
+        with _Detaching():
+            return copy.deepcopy(arguments)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            f"the model's arguments cannot be copied ({error}), so its call cannot be repeated; "
+            "use opscope.inspect(model, inputs, recipe=...) on plain tensors"
+        ) from error
+
+
+def spare_copy(arguments: Arguments) -> Arguments | None:
+    """Where it can, this keeps the tensors' strides, shared memory and need of a gradient."""
+    for way in (copy.deepcopy, copied):
+        with contextlib.suppress(RuntimeError, TypeError, InputError):
+            return way(arguments)
+    return None
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from opscope.api.running.ending import end_program, refuse_program
 from opscope.api.running.optimisers import hearing_steps
 from opscope.api.running.options import Options
 from opscope.errors import InputError
+from opscope.inputs.calling import copied
 from opscope.ops.arguments import outputs
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
@@ -20,7 +21,7 @@ from opscope.ops.roots import Roots
 from opscope.ops.round import Round
 from opscope.ops.tracker import Tracker
 from opscope.precision.control.linears import find_layers
-from opscope.precision.harm.replay import Call, copied
+from opscope.precision.harm.replay import Call
 from opscope.store.recording import Recording
 
 

@@ -8,12 +8,11 @@ from torch import nn
 
 from opscope.api.inspections.subject import Subject, call_on_copy
 from opscope.errors import InputError
-from opscope.inputs.calling import Arguments
+from opscope.inputs.calling import Arguments, copied
 from opscope.ops.arguments import module_inputs, output_tensors
 from opscope.ops.observer import Observer
 from opscope.ops.op import Args, Kwargs, Op
 from opscope.ops.stages import continues_sequence
-from opscope.precision.harm.replay import copied
 
 _SHARDING = ("torch.distributed.fsdp", "megatron", "deepspeed", "fairscale")
 

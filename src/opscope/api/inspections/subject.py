@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from opscope.errors import InputError
-from opscope.inputs.calling import Arguments, state_kept
-from opscope.precision.harm.replay import copied
+from opscope.inputs.calling import Arguments, copied, state_kept
 
 
 @dataclass(frozen=True)

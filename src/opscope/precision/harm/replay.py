@@ -1,7 +1,6 @@
 """One call of a model, forward and backward, that can be made again under any plans."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from opscope.errors import InputError
-from opscope.inputs.calling import Arguments, state_kept
+from opscope.inputs.calling import Arguments, copied, state_kept
 from opscope.ops.arguments import outputs
 from opscope.ops.observer import Observer
 from opscope.ops.roots import Roots
@@ -69,27 +67,6 @@ def _norm(tensors: Iterable[Tensor]) -> float:
 
 def _ratio(error: float, size: float) -> float:
     return math.inf if math.isnan(error) else error / size if size else 0.0
-
-
-class _Detaching(TorchFunctionMode):
-    """Reaches every tensor that `deepcopy` does, as in a KV cache."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__:
-            return args[0].detach().clone()
-        return func(*args, **kwargs or {})
-
-
-def copied(arguments: Arguments) -> Arguments:
-    """Copy arguments, which a call may write to, even if they are part of a graph."""
-    try:
-        with _Detaching():
-            return copy.deepcopy(arguments)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"the model's arguments cannot be copied ({error}), so its call cannot be repeated; "
-            "use opscope.inspect(model, inputs, recipe=...) on plain tensors"
-        ) from error
 
 
 class Replay:
