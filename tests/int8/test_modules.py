@@ -36,6 +36,11 @@ CHOICES = [
 ]
 
 
+def exported(model):
+    tensors, aliases = export_tensors(model)
+    return tensors | {name: tensors[twin] for name, twin in aliases.items()}
+
+
 @pytest.fixture(autouse=True)
 def seeded_inference():
     torch.manual_seed(0)
@@ -102,7 +107,7 @@ def test_every_choice_is_close_and_survives_saving_and_copying(choice):
     for twin in (
         copy.deepcopy(tuned),
         torch.load(io.BytesIO(pickled.getvalue()), weights_only=False),
-        restore(skeleton, plan_of(tuned), *export_tensors(tuned)),
+        restore(skeleton, plan_of(tuned), exported(tuned)),
         other,
     ):
         assert torch.equal(twin(IDS), out)
@@ -260,7 +265,7 @@ def test_a_shared_module_stays_shared():
     tuned = swapped(model, x)
     assert tuned[0] is tuned[2]
     assert isinstance(tuned[2], QuantizedModule)
-    assert torch.equal(restore(model, {"0": INT8}, *export_tensors(tuned))(x), tuned(x))
+    assert torch.equal(restore(model, {"0": INT8}, exported(tuned))(x), tuned(x))
 
 
 def test_a_parametrised_weight_is_taken_as_it_is_used():

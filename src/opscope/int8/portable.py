@@ -43,15 +43,8 @@ def export_tensors(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]
     return tensors, aliases
 
 
-def restore(
-    skeleton: nn.Module, plan: Plan, tensors: Tensors, aliases: Mapping[str, str] | None = None
-) -> nn.Module:
+def restore(skeleton: nn.Module, plan: Plan, state: Tensors) -> nn.Module:
     """Turn a float instance of the model, whose weights do not matter, into the saved one."""
-    state = dict(tensors)
-    for name, twin in (aliases or {}).items():
-        if twin not in tensors:
-            raise InputError(f'tensor "{twin}" is missing; {_FIX}')
-        state[name] = tensors[twin]
     model = skeleton.eval()
     swaps = _rebuilt_ops(model, plan, state) | _absorbed(model, state)
     rest = {name: t for name, t in state.items() if not _is_under(name, swaps)}
