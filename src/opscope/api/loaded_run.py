@@ -17,8 +17,13 @@ if TYPE_CHECKING:
 
 _LOOKUP_KEYS = ("path", "kernel", "phase", "call", "role", "index")
 _LOOKUP_COLUMNS = (*_LOOKUP_KEYS, "round", "rank", "note", "dtype", "shape", "payload", "view")
-_MAIN_TABLES = {"profile": "timings", "rules": "stats", "harm": "harms"}
-_MAIN_TABLES |= {"workload": "events", "prediction": "events"}
+_MAIN_TABLES = {
+    "profile": "timings",
+    "rules": "stats",
+    "harm": "harms",
+    "workload": "events",
+    "prediction": "events",
+}
 
 
 class Run(Displayed):

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
+from opscope.api.deferred import defined_in
 from opscope.errors import InputError
 from opscope.store.run import RunFolder
 
@@ -60,5 +60,5 @@ def view_of_run(store: RunFolder, **given: object) -> View:
             )
     if given["limit"] is None:
         given["limit"] = kind.usual_limit
-    view: Callable[..., View] = getattr(import_module(f"opscope.api.{kind.home}"), kind.function)
+    view: Callable[..., View] = defined_in(kind.home, kind.function)
     return view(store, **{name: given[name] for name in kind.options})

@@ -17,10 +17,14 @@ def check_replaceable(file: Path, force: bool) -> None:
         raise InputError(f"{file}: it exists already; add --force to replace it")
 
 
+def is_link_or_pipe(file: Path) -> bool:
+    return file.is_symlink() or (file.exists() and not file.is_file())
+
+
 @contextlib.contextmanager
 def written_whole(file: Path) -> Iterator[IO[bytes]]:
     """An export that fails leaves what was there. A link or a pipe is written to as it is."""
-    is_special = file.is_symlink() or (file.exists() and not file.is_file())
+    is_special = is_link_or_pipe(file)
     partial = file if is_special else file.with_name(f".{file.name}.{os.getpid()}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -32,10 +32,11 @@ def report(
     from opscope.api.runs import kind_of
     from opscope.api.written_files import check_replaceable
     from opscope.report.progress import progress_bar
+    from opscope.store.folder import REPORT
     from opscope.store.naming import unused_folder
 
     with answering(as_json) as answer:
-        file = out or unused_folder("report", sources[0].name) / "report.html"
+        file = out or unused_folder("report", sources[0].name) / REPORT
         check_replaceable(file, force)
         _check_name(file, sources)
         with progress_bar() as progress:
@@ -58,10 +59,11 @@ def report(
 
 
 def _check_name(file: Path, sources: list[Path]) -> None:
+    from opscope.api.written_files import is_link_or_pipe
+
     if file.exists() and any(source.exists() and file.samefile(source) for source in sources):
         raise InputError(f"-o {file}: that is one of the sources; choose another name")
-    is_stream = file.is_symlink() or (file.exists() and not file.is_file())
-    if not is_stream and not file.name.lower().endswith((".html", ".htm", ".html.gz")):
+    if not is_link_or_pipe(file) and not file.name.lower().endswith((".html", ".htm", ".html.gz")):
         raise InputError(
             f"-o {file}: a browser would not show it as a page; name it {file.stem}.html"
         )

@@ -123,6 +123,10 @@ def checked_depth(typed: str, option: str) -> Depth:
     raise InputError(f'{option}: "{typed}" cannot be used; give layer, module or kernel')
 
 
+def peak(row: Row) -> float:
+    return max(abs(row.min or 0), abs(row.max or 0))
+
+
 def waiting_share(row: Row) -> float | None:
     return row.wait_ns / row.duration_ns if row.duration_ns and row.wait_ns is not None else None
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from opscope.api.reports.saved import parsed
+from opscope.report.diff_files import AGAIN
 from opscope.report.page.cards import Section
 from opscope.report.sections.benches import Compared, bench_section, gains_section
 from opscope.report.text import short_path
@@ -15,4 +16,4 @@ def section_of_bench(path: Path) -> Section:
 
 
 def section_of_saved_gains(file: Path, content: dict[str, Any]) -> Section:
-    return gains_section(short_path(file), parsed(Compared, content, file, "run the diff again"))
+    return gains_section(short_path(file), parsed(Compared, content, file, AGAIN))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from opscope.api.deferred import defined_in
 from opscope.api.runs import kind_of, open_store
 from opscope.errors import InputError
 from opscope.report.diff_files import Out, write_answer
@@ -81,7 +81,7 @@ def differ_for(reference: Path, candidate: Path, given: Mapping[str, object]) ->
     for option, value in given.items():
         if value and option.lstrip("-") not in kind.options:
             raise InputError(f"{option} is for values, and these are {kind.many}; leave it out")
-    differ: Differ[Any] = import_module(f"opscope.api.{kind.home}").DIFFER
+    differ: Differ[Any] = defined_in(kind.home, "DIFFER")
     return differ
 
 

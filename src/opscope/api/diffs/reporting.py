@@ -1,10 +1,10 @@
 """The report's section for what `opscope diff -o` saved."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from opscope.api.deferred import defined_in
 from opscope.api.reports.saved import parsed
 from opscope.errors import InputError
 from opscope.inputs.words import shown
@@ -39,8 +39,7 @@ def section_of_saved_diff(path: Path) -> Section:
         return _section_of_values(file, content)
     if str(kind) not in _OF_KINDS:
         raise InputError(f"{file}: a diff of an unknown kind, {shown(kind)}; upgrade opscope")
-    home, name = _OF_KINDS[kind]
-    section: Section = getattr(import_module(f"opscope.api.{home}"), name)(file, content)
+    section: Section = defined_in(*_OF_KINDS[kind])(file, content)
     return section
 
 

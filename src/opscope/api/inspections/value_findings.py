@@ -11,7 +11,7 @@ from opscope.api.inspections.rows import Evidence
 from opscope.api.inspections.stored import Emulation
 from opscope.messages import counted
 from opscope.ops.identity import OpId, path_name, place_name
-from opscope.report.inspection import Finding, Row, bound, percent, spoken, times
+from opscope.report.inspection import Finding, Row, bound, peak, percent, spoken, times
 from opscope.values.digest import Digest, Slot
 
 # From this ratio of peak to median, an 8-bit scale leaves half of the values one level or none.
@@ -94,10 +94,6 @@ def outlier_finding(found: Emulation, advice: Advice) -> Finding | None:
 
 def range_finding(layers: Sequence[Row], evidence: Evidence, advice: Advice) -> Finding | None:
     """For a model without NaN."""
-
-    def peak(row: Row) -> float:
-        return max(abs(row.min or 0), abs(row.max or 0))
-
     if not (read := [layer for layer in layers if layer.max is not None]):
         return None
     largest = max(read, key=peak)

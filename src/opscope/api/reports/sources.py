@@ -2,10 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
 
+from opscope.api.deferred import defined_in
 from opscope.api.runs import kind_of, open_store
 from opscope.errors import InputError
 from opscope.report.page.cards import Section
@@ -39,14 +38,17 @@ _LOOKALIKES = {
 
 def section_of_path(path: Path) -> Section:
     if (kind := kind_of(path)) in _OF_RESULTS:
-        return _function(*_OF_RESULTS[kind])(path)
+        section: Section = defined_in(*_OF_RESULTS[kind])(path)
+        return section
     if kind == "dump":
         _refuse_lookalike(path)
     return section_of_run(open_store(path))
 
 
 def section_of_run(store: RunFolder) -> Section:
-    return _function(*_OF_RUNS.get(str(store.manifest.get("kind")), _OF_RUNS["dump"]))(store)
+    place = _OF_RUNS.get(str(store.manifest.get("kind")), _OF_RUNS["dump"])
+    section: Section = defined_in(*place)(store)
+    return section
 
 
 def _refuse_lookalike(path: Path) -> None:
@@ -58,8 +60,3 @@ def _refuse_lookalike(path: Path) -> None:
     for pattern, problem in _LOOKALIKES.items():
         if re.match(pattern, start):
             raise InputError(f"{path}: {problem}")
-
-
-def _function(home: str, name: str) -> Callable[..., Section]:
-    function: Callable[..., Section] = getattr(import_module(f"opscope.api.{home}"), name)
-    return function

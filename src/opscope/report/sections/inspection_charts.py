@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opscope.report.inspection import Inspection, Row
+from opscope.report.inspection import Inspection, Row, peak
 from opscope.report.page.cards import Axis, Chart, Series
 
 _DEPTH = Axis(unit="text")
@@ -18,11 +18,8 @@ def charts_of(inspection: Inspection) -> Iterator[Chart]:
     layers = inspection.layers[:_MOST_LAYERS]
     outlier = next((f.name for f in inspection.findings if f.topic == "outliers"), None)
     charts = _values(layers, outlier), _time(layers), _errors(layers), _int8(layers), _sent(layers)
-    shown = [chart for chart in charts if chart.series]
     cut = f" Only the first {_MOST_LAYERS} layers are here." * (layers != inspection.layers)
-    for number, chart in enumerate(shown, 1):
-        is_alone = number == len(shown) and number % 2 == 1
-        yield replace(chart, note=chart.note + cut, is_wide=is_alone)
+    return (replace(chart, note=chart.note + cut) for chart in charts if chart.series)
 
 
 def _series(
@@ -50,12 +47,9 @@ def _ticks(layers: Sequence[Row]) -> list[str]:
 
 
 def _values(layers: Sequence[Row], outlier: str | None) -> Chart:
-    def peak(row: Row) -> float | None:
-        return max(abs(row.min or 0), abs(row.max or 0)) or None
-
     series = [
         *_series(layers, "peak over median", lambda row: row.outlier_ratio, tone="warn"),
-        *_series(layers, "largest output", peak, tone="accent"),
+        *_series(layers, "largest output", lambda row: peak(row) or None, tone="accent"),
     ]
     for row, tick in zip(layers, _ticks(layers), strict=True):
         if f"{outlier}.".startswith(f"{row.name}."):
