@@ -161,7 +161,8 @@ model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
 for _ in range(130):
     model[0](torch.randn(2, 4))
 """)
-    found = json.loads(cli("inspect", "--json", "embed.py").stdout)
+    # More threads would add a finding on waiting whenever the machine is busy.
+    found = json.loads(cli("inspect", "--json", "embed.py", env=ONE_THREAD).stdout)
     (layer,) = found["layers"]
     assert (found["rounds"], layer["name"]) == (3, "0")
     assert layer["fp8_error"] > 0
